@@ -22,5 +22,3 @@ INLINE void copy_16(u32 to, const void* from, bool wanted = true) {
 INLINE void copy_4(u32 to, const void* from, bool wanted) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(wanted ? 4 : 0) : "memory");
 }
-
-INLINE void warm_line(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }

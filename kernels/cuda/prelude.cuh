@@ -44,6 +44,9 @@ INLINE void await_inputs() {
 #endif
 }
 
+// A hint that the cache line with this byte will soon be read.
+INLINE void warm_line(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
 // Asking for one block frees ptxas to issue loads together.
 #define ENTRY(name, Args, threads) \
     extern "C" __global__ void __launch_bounds__(threads, 1) name(const __grid_constant__ Args args)

@@ -37,6 +37,8 @@ struct Place {
 
 // Here a kernel starts only when the one ahead of it has ended.
 INLINE void await_inputs() {}
+// Metal has no such hint.
+INLINE void warm_line(DEVICE const void*) {}
 
 // The arguments are one struct, whose pointers are the GPU addresses of resident buffers.
 #define ENTRY(name, Args, threads)                                                              \

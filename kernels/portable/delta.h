@@ -12,10 +12,13 @@ struct Step {
     u32 load, save;
 };
 
+// In place of a level to save to: nothing follows from this step, so it leaves the state as it was.
+#define LEAF 0xfffffffeu
+
 struct DeltaArgs {
     DEVICE const Plan* plan;
     // Each row's queries, keys and values, or for Mamba-2 the other way round.
-    DEVICE const float* input;
+    DEVICE float* input;
     // Mamba-2 has `skips` in place of `beta`.
     Projection beta, decay;
     DEVICE const float* skips;
@@ -33,171 +36,227 @@ struct DeltaArgs {
 #define DELTA_VALUES 32u
 // A thread has two values, and shares their keys with the lanes beside it.
 #define KEY_LANES 8u
-// Steps whose inputs are staged together, and each warp's share of them.
-#define DELTA_TILE 16u
-#define WARP_STEPS (DELTA_TILE / (DELTA_THREADS / LANES))
+// Steps whose inputs are staged together, each by `KEY_LANES` lanes.
+#define DELTA_TILE (DELTA_THREADS / KEY_LANES)
 #define DELTA_LEVELS 8u
 
 template <u32 DIM> struct Staged {
-    Quad query[DIM / 4], key[DIM / 4];
-    float value[DELTA_VALUES];
-    float alpha, beta;
+    Quad query[DIM / 4], key[DIM / 4], value[DELTA_VALUES / 4];
     Step step;
+    float alpha, beta;
 };
 
-// `x` is a lane's part of a vector with this sum of `squares`, which is given that Euclidean `length`.
-INLINE Quad rescaled(Quad x, float squares, float length) {
-    const float factor = length / sqrt(squares + 1e-6f);
-    UNROLL for (u32 i = 0; i < 4; i++) x.v[i] *= factor;
-    return x;
-}
+// A lane's quads of a key, a query or one value's state: every `KEY_LANES`th.
+template <u32 DIM> struct Share {
+    Quad of[DIM / 4 / KEY_LANES];
+};
 
-// A head's decay and write strength for one row.
-template <bool MAMBA> INLINE Quad rates_of(ARGUMENT const DeltaArgs& args, u32 row, u32 head) {
-    const float decay = read_value(args.decay, row, head) + args.biases[head];
-    const float beta = MAMBA ? 0.0f : read_value(args.beta, row, head), rate = exact_exp(args.log_rates[head]);
-    // Written so that a NaN passes through.
-    const float power = exact_exp(decay), softplus = decay <= 20.0f ? exact_ln(1.0f + power) : decay;
-    // Adding 1 would round most of so small a step away.
-    const float step = decay < -5.0f ? power * fma(power, -0.5f, 1.0f) : softplus;
-    return Quad{{exact_exp(-rate * softplus), MAMBA ? step : sigmoid(beta), 0.0f, 0.0f}};
-}
+#define EACH_QUAD(q) UNROLL for (u32 q = 0; q < DIM / 4 / KEY_LANES; q++)
 
-// One warp stages up to `WARP_STEPS` steps, and keeps those that are drafts. All their loads are in flight together:
-// past the last step, it is read again and dropped. Each of the first lanes finds one step's rates.
-template <u32 DIM, bool MAMBA>
-INLINE void stage(ARGUMENT const DeltaArgs& args, Place at, DEVICE const Step* steps, u32 count,
-                  LOCAL Staged<DIM>* tile) {
-    const u32 first_value = at.part * DELTA_VALUES, head = first_value / args.value_dim;
-    const u32 group = args.value_heads / args.key_heads;
-    const u32 keys = args.key_heads * DIM, values = args.value_heads * args.value_dim;
-    const u32 key_column = head / group * DIM + 4 * at.lane(), value_column = keys + first_value + at.lane();
-    const u32 kept_width = keys + values + 4 * args.value_heads, rates_column = keys + values + 4 * head;
-    const bool has_keys = at.lane() < DIM / 4, opens_head = first_value % args.value_dim == 0;
-
-    const Step own = steps[min(at.lane(), count - 1)];
-    Quad query[WARP_STEPS] = {}, key[WARP_STEPS] = {};
-    float value[WARP_STEPS];
-    u32 keep[WARP_STEPS];
-    bool replayed[WARP_STEPS];
-    UNROLL for (u32 s = 0; s < WARP_STEPS; s++) {
-        const Step step = steps[min(s, count - 1)];
-        const u64 index = step.source & SOURCE_INDEX;
-        keep[s] = step.keep, replayed[s] = step.source >> SOURCE_SHIFT == FROM_KEPT;
-        // From the keys on. Values follow them in either source, but for Mamba-2's rows.
-        DEVICE const float* row = args.input + index * (2 * keys + values) + (MAMBA ? values : keys);
-        if (has_keys && !replayed[s]) query[s] = load_quad((MAMBA ? row + keys : row - keys) + key_column);
-        if (replayed[s]) row = args.kept + index * kept_width;
-        if (has_keys) key[s] = load_quad(row + key_column);
-        value[s] = MAMBA && !replayed[s] ? (row - values)[value_column - keys] : row[value_column];
-    }
-
-    if (at.lane() < count) {
-        const u32 index = own.source & SOURCE_INDEX;
-        const Quad rates = own.source >> SOURCE_SHIFT == FROM_KEPT
-                               ? load_quad(args.kept + u64(index) * kept_width + rates_column)
-                               : rates_of<MAMBA>(args, index, head);
-        if (own.keep != NONE && opens_head) {
-            *(DEVICE Quad*)(args.kept + u64(own.keep) * kept_width + rates_column) = rates;
-        }
-        tile[at.lane()].alpha = rates.v[0], tile[at.lane()].beta = rates.v[1], tile[at.lane()].step = own;
-    }
-
-    float query_squares[WARP_STEPS], key_squares[WARP_STEPS];
-    UNROLL for (u32 s = 0; s < WARP_STEPS; s++) {
-        query_squares[s] = MAMBA ? 0.0f : warp_sum(add_squares(0.0f, query[s]));
-        key_squares[s] = MAMBA ? 0.0f : warp_sum(add_squares(0.0f, key[s]));
-    }
-    UNROLL for (u32 s = 0; s < WARP_STEPS; s++) {
-        if (s >= count) break;
-        if (!MAMBA && !replayed[s]) {
-            query[s] = rescaled(query[s], query_squares[s], 1.0f / sqrt(float(DIM)));
-            key[s] = rescaled(key[s], key_squares[s], 1.0f);
-        }
-        if (keep[s] != NONE) {
-            DEVICE float* kept = args.kept + u64(keep[s]) * kept_width;
-            kept[value_column] = value[s];
-            if (opens_head && head % group == 0 && has_keys) *(DEVICE Quad*)(kept + key_column) = key[s];
-        }
-        if (has_keys) tile[s].query[at.lane()] = query[s], tile[s].key[at.lane()] = key[s];
-        tile[s].value[at.lane()] = value[s];
-    }
-}
-
-// The product of one value's state with a key or a query, of which each lane holds a part.
-template <u32 QUADS> INLINE float recall(const THREAD Quad* state, const THREAD Quad* vector) {
-    Quad sums = {};
-    UNROLL for (u32 q = 0; q < QUADS; q++) {
-        UNROLL for (u32 i = 0; i < 4; i++) sums.v[i] = fma(state[q].v[i], vector[q].v[i], sums.v[i]);
-    }
-    float sum = (sums.v[0] + sums.v[1]) + (sums.v[2] + sums.v[3]);
+INLINE float key_sum(float sum) {
     UNROLL for (u32 mask = KEY_LANES / 2; mask > 0; mask /= 2) sum += shuffle_xor(sum, mask);
     return sum;
 }
 
+// What gives a vector this Euclidean `length`.
+template <u32 DIM> INLINE float rescaling(const THREAD Share<DIM>& x, float length) {
+    Quad squares = {};
+    EACH_QUAD(q) squares.v[q] = add_squares(0.0f, x.of[q]);
+    return length / sqrt(key_sum((squares.v[0] + squares.v[2]) + (squares.v[1] + squares.v[3])) + 1e-6f);
+}
+
+// What a thread knows of its block's head, and where its part of a step lies among the keys and among the values.
+struct Head {
+    u32 index, key, value;
+    // Whether this block keeps the head's rates for all blocks, and its key.
+    bool keeps_rates, keeps_key;
+    float bias, rate, skip;
+};
+
+template <u32 DIM, bool MAMBA> INLINE Head head_of(ARGUMENT const DeltaArgs& args, Place at) {
+    const u32 first = at.part * DELTA_VALUES, index = first / args.value_dim, own = at.thread_id % KEY_LANES * 4;
+    const u32 group = args.value_heads / args.key_heads, key_head = index / group;
+    const bool opens = first == index * args.value_dim;
+    return Head{index, key_head * DIM + own, first + own, opens, opens && index == key_head * group,
+                args.biases[index], exact_exp(args.log_rates[index]), MAMBA ? args.skips[index] : 0.0f};
+}
+
+// A head's decay and write strength for one row.
+template <bool MAMBA> INLINE Quad rates_of(ARGUMENT const DeltaArgs& args, u32 row, Head head) {
+    const float beta = MAMBA ? 0.0f : read_value(args.beta, row, head.index);
+    const float decay = read_value(args.decay, row, head.index) + head.bias;
+    // Written so that a NaN passes through.
+    const float power = exact_exp(decay), softplus = decay <= 20.0f ? exact_ln(1.0f + power) : decay;
+    // Adding 1 would round most of so small a step away.
+    const float step = decay < -5.0f ? power * fma(power, -0.5f, 1.0f) : softplus;
+    return Quad{{exact_exp(-head.rate * softplus), MAMBA ? step : sigmoid(beta), 0.0f, 0.0f}};
+}
+
+// Where a lane's part of a step lies. A kept draft has no query, and its key stands in.
+struct StepInputs {
+    DEVICE float *query, *key, *value, *rates;
+};
+
+template <u32 DIM> INLINE StepInputs kept_inputs(ARGUMENT const DeltaArgs& args, Head head, u32 draft) {
+    const u32 keys = args.key_heads * DIM, values = args.value_heads * args.value_dim;
+    DEVICE float* kept = args.kept + u64(draft) * (keys + values + 4 * args.value_heads);
+    DEVICE float* key = kept + head.key;
+    return StepInputs{key, key, kept + keys + head.value, kept + keys + values + 4 * head.index};
+}
+
+template <u32 DIM, bool MAMBA> INLINE StepInputs inputs_of(ARGUMENT const DeltaArgs& args, Head head, u32 source) {
+    if (source >> SOURCE_SHIFT == FROM_KEPT) return kept_inputs<DIM>(args, head, source & SOURCE_INDEX);
+    const u32 keys = args.key_heads * DIM, values = args.value_heads * args.value_dim;
+    DEVICE float* row = args.input + u64(source) * (2 * keys + values);
+    DEVICE float* key = row + (MAMBA ? values : keys) + head.key;
+    return StepInputs{MAMBA ? key + keys : key - keys, key, row + (MAMBA ? 0 : 2 * keys) + head.value, nullptr};
+}
+
+// Stages a step, and keeps it if it is a draft. A warp takes four at once, and drops those that are not `wanted`.
+template <u32 DIM, bool MAMBA>
+INLINE void stage(ARGUMENT const DeltaArgs& args, Place at, Head head, Step step, bool wanted, LOCAL Staged<DIM>& to) {
+    const StepInputs from = inputs_of<DIM, MAMBA>(args, head, step.source);
+    const u32 key_lane = at.thread_id % KEY_LANES;
+    const bool replayed = step.source >> SOURCE_SHIFT == FROM_KEPT;
+
+    Share<DIM> query, key;
+    EACH_QUAD(q) query.of[q] = load_quad(from.query + 4 * KEY_LANES * q);
+    EACH_QUAD(q) key.of[q] = load_quad(from.key + 4 * KEY_LANES * q);
+    const Quad value = load_quad(from.value);
+    const Quad rates = replayed ? load_quad(from.rates) : rates_of<MAMBA>(args, step.source, head);
+    if (!MAMBA) {
+        const float of_query = rescaling(query, 1.0f / sqrt(float(DIM))), of_key = rescaling(key, 1.0f);
+        UNROLL for (u32 i = 0; i < DIM / KEY_LANES; i++) {
+            query.of[i / 4].v[i % 4] *= of_query;
+            key.of[i / 4].v[i % 4] *= replayed ? 1.0f : of_key;
+        }
+    }
+    if (!wanted) return;
+
+    EACH_QUAD(q) to.query[q * KEY_LANES + key_lane] = query.of[q], to.key[q * KEY_LANES + key_lane] = key.of[q];
+    to.value[key_lane] = value;
+    if (key_lane == 0) to.alpha = rates.v[0], to.beta = rates.v[1], to.step = step;
+    if (step.keep == NONE) return;
+    const StepInputs kept = kept_inputs<DIM>(args, head, step.keep);
+    *(DEVICE Quad*)kept.value = value;
+    if (head.keeps_rates && key_lane == 0) *(DEVICE Quad*)kept.rates = rates;
+    if (!head.keeps_key) return;
+    EACH_QUAD(q) *(DEVICE Quad*)(kept.key + 4 * KEY_LANES * q) = key.of[q];
+}
+
+// A lane's part of the product of one value's state with a key or a query.
+template <u32 DIM> INLINE float recall(const THREAD Share<DIM>& state, const THREAD Share<DIM>& vector) {
+    Quad sums = {};
+    EACH_QUAD(q) {
+        UNROLL for (u32 i = 0; i < 4; i++) sums.v[i] = fma(state.of[q].v[i], vector.of[q].v[i], sums.v[i]);
+    }
+    return (sums.v[0] + sums.v[1]) + (sums.v[2] + sums.v[3]);
+}
+
+template <u32 DIM>
+INLINE Share<DIM> updated(Share<DIM> state, float alpha, float change, const THREAD Share<DIM>& key) {
+    UNROLL for (u32 i = 0; i < DIM / KEY_LANES; i++) {
+        state.of[i / 4].v[i % 4] = fma(change, key.of[i / 4].v[i % 4], alpha * state.of[i / 4].v[i % 4]);
+    }
+    return state;
+}
+
+// A step's two outputs, which wait to be summed over the lanes until the next step has shuffles to wait for anyway.
+struct Outputs {
+    float parts[2], value;
+    u32 source;
+
+    // The first half of the lanes sums the first output, in the tree of `key_sum`. `column` is that of a lane's.
+    template <bool MAMBA> METHOD void write(DEVICE float* column, u32 stride, float skip, u32 key_lane) const {
+        const bool later = key_lane >= KEY_LANES / 2;
+        float sum = (later ? parts[1] : parts[0]) + shuffle_xor(later ? parts[0] : parts[1], KEY_LANES / 2);
+        UNROLL for (u32 mask = KEY_LANES / 4; mask > 0; mask /= 2) sum += shuffle_xor(sum, mask);
+        DEVICE float* place = column + u64(source & SOURCE_INDEX) * stride;
+        const float out = MAMBA ? fma(skip, value, sum) : sum;
+        if (source >> SOURCE_SHIFT == FROM_ROW && key_lane % (KEY_LANES / 2) == 0) *place = out;
+    }
+};
+
 template <u32 DIM, bool MAMBA> INLINE void recur(ARGUMENT const DeltaArgs& args, Place at, LOCAL Staged<DIM>* tile) {
     constexpr u32 QUADS = DIM / 4 / KEY_LANES;
-    static_assert(DIM / 4 <= LANES && DELTA_THREADS / KEY_LANES * 2 == DELTA_VALUES, "a warp stages a whole key");
+    static_assert(QUADS <= 4 && 2 * DELTA_TILE == DELTA_VALUES && 4 * KEY_LANES == DELTA_VALUES, "the lanes' shares");
     if (at.row >= args.plan->sequences) return;
     const Course course = plan_section<Course>(args.plan, args.plan->sequences_at)[at.row];
     DEVICE const Step* steps = plan_section<Step>(args.plan, args.plan->steps_at) + course.first_step;
-    const u32 values = args.value_heads * args.value_dim, pair = at.thread_id / KEY_LANES * 2;
-    const u32 key_lane = at.thread_id % KEY_LANES;
+    const u32 values = args.value_heads * args.value_dim, team = at.thread_id / KEY_LANES;
+    const u32 key_lane = at.thread_id % KEY_LANES, side = key_lane / (KEY_LANES / 2);
     DEVICE Quad* own = args.state + (u64(course.home) * values + at.part * DELTA_VALUES) * (DIM / 4) + at.thread_id;
-    const float skip = MAMBA ? args.skips[at.part * DELTA_VALUES / args.value_dim] : 0.0f;
+    DEVICE float* column = args.out + at.part * DELTA_VALUES + 2 * team + side;
 
     // Only an earlier pass wrote the state, so it is fetched while the kernels before this one run.
-    Quad state[2 * QUADS] = {}, levels[DELTA_LEVELS][2 * QUADS];
+    Share<DIM> state[2] = {}, levels[DELTA_LEVELS][2];
     if (!course.fresh) {
-        UNROLL for (u32 q = 0; q < 2 * QUADS; q++) state[q] = own[q * DELTA_THREADS];
+        UNROLL for (u32 q = 0; q < 2 * QUADS; q++) state[q / QUADS].of[q % QUADS] = own[q * DELTA_THREADS];
     }
+    const Head head = head_of<DIM, MAMBA>(args, at);
+    Step upcoming = steps[min(team, course.steps - 1)];
     await_inputs();
 
+    Outputs outputs{{0.0f, 0.0f}, 0.0f, NONE};
     for (u32 first = 0; first < course.steps; first += DELTA_TILE) {
         const u32 count = min(DELTA_TILE, course.steps - first);
+        const Step staged = upcoming;
+        upcoming = steps[min(first + DELTA_TILE + team, course.steps - 1)];
         block_barrier();
-        const u32 share = at.warp() * WARP_STEPS;
-        if (share < count) {
-            stage<DIM, MAMBA>(args, at, steps + first + share, min(WARP_STEPS, count - share), tile + share);
+        if (at.warp() * (LANES / KEY_LANES) < count) {
+            stage<DIM, MAMBA>(args, at, head, staged, team < count, tile[team]);
+        }
+        if (first + DELTA_TILE < course.steps) {
+            const StepInputs next = inputs_of<DIM, MAMBA>(args, head, upcoming.source);
+            warm_line(next.value);
+            EACH_QUAD(q) warm_line(next.key + 4 * KEY_LANES * q), warm_line(next.query + 4 * KEY_LANES * q);
         }
         block_barrier();
 
-        for (u32 s = 0; s < count; s++) {
-            LOCAL const Staged<DIM>& inputs = tile[s];
-            const Step step = inputs.step;
-            if (step.load == 0) {
-                UNROLL for (u32 q = 0; q < 2 * QUADS; q++) state[q] = own[q * DELTA_THREADS];
-            } else if (step.load != NONE) {
-                UNROLL for (u32 q = 0; q < 2 * QUADS; q++) state[q] = levels[step.load - 1][q];
-            }
-            Quad key[QUADS], query[QUADS];
-            UNROLL for (u32 q = 0; q < QUADS; q++) {
-                key[q] = inputs.key[q * KEY_LANES + key_lane];
-                query[q] = inputs.query[q * KEY_LANES + key_lane];
-            }
-            const float alpha = inputs.alpha;
-            float out[2];
-            UNROLL for (u32 v = 0; v < 2; v++) {
-                THREAD Quad* row = state + v * QUADS;
-                const float value = inputs.value[pair + v];
-                const float change = inputs.beta * (MAMBA ? value : fma(recall<QUADS>(row, key), -alpha, value));
-                UNROLL for (u32 q = 0; q < QUADS; q++) {
-                    UNROLL for (u32 i = 0; i < 4; i++) row[q].v[i] = fma(change, key[q].v[i], alpha * row[q].v[i]);
+        Step step = tile[0].step;
+        ROLLED for (u32 s = 0; s < count; s++) {
+            if (step.load <= DELTA_LEVELS) {
+                if (step.load == 0) {
+                    UNROLL for (u32 q = 0; q < 2 * QUADS; q++) state[q / QUADS].of[q % QUADS] = own[q * DELTA_THREADS];
+                } else {
+                    UNROLL for (u32 v = 0; v < 2; v++) state[v] = levels[step.load - 1][v];
                 }
-                out[v] = recall<QUADS>(row, query);
-                if (MAMBA) out[v] = fma(skip, value, out[v]);
             }
-            if (step.source >> SOURCE_SHIFT == FROM_ROW && key_lane < 2) {
-                DEVICE float* row = args.out + u64(step.source) * values;
-                row[at.part * DELTA_VALUES + pair + key_lane] = key_lane ? out[1] : out[0];
+            LOCAL const Staged<DIM>& inputs = tile[s];
+            Share<DIM> key, query;
+            EACH_QUAD(q) key.of[q] = inputs.key[q * KEY_LANES + key_lane];
+            EACH_QUAD(q) query.of[q] = inputs.query[q * KEY_LANES + key_lane];
+            const u32 source = step.source, save = step.save;
+            step = tile[min(s + 1, count - 1)].step;
+            const float alpha = inputs.alpha;
+            float value[2], change[2];
+            UNROLL for (u32 v = 0; v < 2; v++) value[v] = inputs.value[team / 2].v[team % 2 * 2 + v];
+            UNROLL for (u32 v = 0; v < 2; v++) change[v] = MAMBA ? 0.0f : recall(state[v], key);
+            outputs.write<MAMBA>(column, values, head.skip, key_lane);
+            UNROLL for (u32 v = 0; v < 2; v++) {
+                change[v] = inputs.beta * (MAMBA ? value[v] : fma(key_sum(change[v]), -alpha, value[v]));
             }
-            if (step.save == 0) {
-                UNROLL for (u32 q = 0; q < 2 * QUADS; q++) own[q * DELTA_THREADS] = state[q];
-            } else if (step.save != NONE) {
-                UNROLL for (u32 q = 0; q < 2 * QUADS; q++) levels[step.save - 1][q] = state[q];
+
+            outputs.value = side ? value[1] : value[0], outputs.source = source;
+            if (save == LEAF) {
+                UNROLL for (u32 v = 0; v < 2; v++) {
+                    const Share<DIM> passing = updated(state[v], alpha, change[v], key);
+                    outputs.parts[v] = recall(passing, query);
+                }
+                continue;
+            }
+            UNROLL for (u32 v = 0; v < 2; v++) state[v] = updated(state[v], alpha, change[v], key);
+            UNROLL for (u32 v = 0; v < 2; v++) outputs.parts[v] = recall(state[v], query);
+            if (save <= DELTA_LEVELS) {
+                if (save == 0) {
+                    UNROLL for (u32 q = 0; q < 2 * QUADS; q++) own[q * DELTA_THREADS] = state[q / QUADS].of[q % QUADS];
+                } else {
+                    UNROLL for (u32 v = 0; v < 2; v++) levels[save - 1][v] = state[v];
+                }
             }
         }
     }
+    outputs.write<MAMBA>(column, values, head.skip, key_lane);
 }
 
 template <u32 DIM> struct StagedTile {

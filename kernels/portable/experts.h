@@ -17,56 +17,70 @@ struct RouteArgs {
     float total;
 };
 
-#define ROUTE_WARPS 4u
+#define ROUTE_THREADS 256u
 
-// One warp a row, of which lane `n` keeps choice `n`. As in a draw, a tie goes to the lower id and NaN comes first.
-KERNEL(route, RouteArgs, ROUTE_WARPS * LANES) {
-    const u32 row = at.part * ROUTE_WARPS + at.warp(), chosen = args.routing.chosen;
-    if (row >= *args.rows) return;
+struct Ballot {
+    u64 keys[MOST_EXPERTS];
+    // The chosen experts' keys in order, and their scores' sigmoids where those are the weights.
+    u64 ranked[LANES];
+    float masses[MOST_EXPERTS];
+};
+
+// One block a row. An expert's rank is the count of keys above its own. As in a draw, a tie goes to the lower id and
+// NaN comes first.
+KERNEL_SHARING(route, RouteArgs, ROUTE_THREADS, Ballot) {
+    const u32 experts = args.routing.experts, chosen = args.routing.chosen;
+    if (at.row >= *args.rows) return;
+    if (32 * at.thread_id < experts) {
+        if (args.biases) warm_line(args.biases + 32 * at.thread_id);
+        if (args.scales) warm_line(args.scales + 32 * at.thread_id);
+    }
     await_inputs();
-    u64 keys[MOST_EXPERTS / LANES], own = 0, taken = ~u64(0);
-    const u32 each = (args.routing.experts + LANES - 1) / LANES;
-    for (u32 i = 0; i < each; i++) {
-        const u32 expert = i * LANES + at.lane();
-        keys[i] = 0;
-        if (expert >= args.routing.experts) continue;
-        const float score = read_value(args.scores, row, expert);
-        keys[i] = key_of(args.biases ? sigmoid(score) + args.biases[expert] : score, expert);
+    const u32 padded = (experts + LANES - 1) / LANES * LANES;
+    for (u32 expert = at.thread_id; expert < padded; expert += ROUTE_THREADS) {
+        const u32 read = min(expert, experts - 1);
+        const float bias = args.biases ? args.biases[read] : 0.0f;
+        float score = read_value(args.scores, at.row, read);
+        if (args.biases) shared.masses[expert] = sigmoid(score), score = shared.masses[expert] + bias;
+        shared.keys[expert] = expert < experts ? key_of(score, expert) : 0;
     }
-    for (u32 choice = 0; choice < chosen; choice++) {
-        u64 best = 0;
-        for (u32 i = 0; i < each; i++) best = keys[i] < taken ? max(best, keys[i]) : best;
-        taken = warp_max(best);
-        if (choice == at.lane()) own = taken;
+    block_barrier();
+    for (u32 expert = at.thread_id; expert < experts; expert += ROUTE_THREADS) {
+        const u64 own = shared.keys[expert];
+        u32 rank = 0;
+        for (u32 first = 0; first < padded && rank < chosen; first += LANES) {
+            UNROLL for (u32 other = 0; other < LANES; other++) rank += shared.keys[first + other] > own;
+        }
+        if (rank < chosen) shared.ranked[rank] = own;
     }
+    block_barrier();
+    if (at.warp() > 0) return;
+
     const bool has_choice = at.lane() < chosen;
-    const float largest = logit_of(warp_max(own));
-    float mass = 0.0f;
-    if (has_choice) {
-        mass = args.biases ? sigmoid(read_value(args.scores, row, token_of(own))) : exact_exp(logit_of(own) - largest);
-    }
-    float weight = mass / (warp_sum(mass) + 1e-20f) * args.total;
-    if (has_choice && args.scales) weight *= args.scales[token_of(own)];
-    if (has_choice) args.routing.pairs[row * chosen + at.lane()] = Pairing{token_of(own), 0, weight};
+    const u64 own = shared.ranked[has_choice ? at.lane() : 0];
+    const float scale = args.scales ? args.scales[token_of(own)] : 1.0f;
+    float mass = args.biases ? shared.masses[token_of(own)] : exact_exp(logit_of(own) - logit_of(shared.ranked[0]));
+    if (!has_choice) mass = 0.0f;
+    const float weight = mass / (warp_sum(mass) + 1e-20f) * args.total * scale;
+    if (has_choice) args.routing.pairs[at.row * chosen + at.lane()] = Pairing{token_of(own), 0, weight};
 }
 
 struct SeatArgs {
     DEVICE const u32* rows;
     Routing routing;
-    // The most seats in a tile.
-    u32 tile_rows;
 };
 
 struct Tallies {
-    // Each expert's pairs, and then its next free seat.
+    // Each expert's pairs, and then those that it has seated.
     u32 of[MOST_EXPERTS];
+    u32 first_seat[MOST_EXPERTS], first_tile[MOST_EXPERTS];
     // Each warp's seats and tiles, in the two halves.
     u64 of_warp[MOST_EXPERTS / LANES];
 };
 
 // One block, with a thread for each expert.
 KERNEL_SHARING(seat_pairs, SeatArgs, MOST_EXPERTS, Tallies) {
-    const u32 pairs = *args.rows * args.routing.chosen, expert = at.thread_id;
+    const u32 pairs = *args.rows * args.routing.chosen, tile_rows = args.routing.tile_rows, expert = at.thread_id;
     shared.of[expert] = 0;
     await_inputs();
     block_barrier();
@@ -75,7 +89,7 @@ KERNEL_SHARING(seat_pairs, SeatArgs, MOST_EXPERTS, Tallies) {
     }
     block_barrier();
 
-    const u32 count = shared.of[expert], tiles = (count + args.tile_rows - 1) / args.tile_rows;
+    const u32 count = shared.of[expert], tiles = (count + tile_rows - 1) / tile_rows;
     const u64 own = u64(tiles) << 32 | (count + 7) / 8 * 8;
     u64 through = warp_total_through(own, at.lane());
     if (at.lane() == LANES - 1) shared.of_warp[at.warp()] = through;
@@ -83,41 +97,86 @@ KERNEL_SHARING(seat_pairs, SeatArgs, MOST_EXPERTS, Tallies) {
     through += warp_sum(at.lane() < at.warp() ? shared.of_warp[at.lane()] : 0);
     const u32 first_seat = u32(through - own), first_tile = u32((through - own) >> 32);
     for (u32 tile = 0; tile < tiles; tile++) {
-        const u32 first = first_seat + tile * args.tile_rows, end = min(first + args.tile_rows, first_seat + count);
+        const u32 first = first_seat + tile * tile_rows, end = min(first + tile_rows, first_seat + count);
         args.routing.tiles[first_tile + tile] = SeatTile{expert, first, end};
     }
     if (expert == MOST_EXPERTS - 1) *args.routing.tile_count = first_tile + tiles;
-    shared.of[expert] = first_seat;
+    shared.of[expert] = 0, shared.first_seat[expert] = first_seat, shared.first_tile[expert] = first_tile;
     block_barrier();
 
     for (u32 pair = at.thread_id; pair < pairs; pair += MOST_EXPERTS) {
-        args.routing.pairs[pair].seat = local_add(&shared.of[args.routing.pairs[pair].expert], 1);
+        const u32 choice = args.routing.pairs[pair].expert, place = local_add(&shared.of[choice], 1);
+        args.routing.pairs[pair].seat = shared.first_seat[choice] + place;
+        args.routing.sitters[shared.first_tile[choice] * tile_rows + place] = pair / args.routing.chosen;
+    }
+}
+
+// A *bench* is 8 seats of a tile, which lie interleaved in an activation. A block fills some chunks of one, with a warp
+// for each seat. Written a seat at a time, every store would be half of a cache sector, which is several times slower.
+#define BENCH_THREADS (8 * LANES)
+#define BENCH_CHUNKS 4u
+
+struct Bench {
+    // The padding keeps the seats in different banks.
+    RoundedQuad of[BENCH_CHUNKS][8][LANES + 2];
+};
+
+// A warp's seat, and the row in it. A free one repeats the bench's first, and nothing reads what comes of that.
+struct Seating {
+    u32 expert, bench, seat, row;
+    // Whether the bench has any row.
+    bool is_used;
+};
+
+INLINE Seating seating_of(Routing routing, Place at) {
+    const u32 index = 8 * at.row / routing.tile_rows, offset = 8 * at.row % routing.tile_rows;
+    const u32 tiles = *routing.tile_count, first_row = routing.sitters[8 * at.row];
+    const u32 row = routing.sitters[8 * at.row + at.warp()];
+    const SeatTile tile = routing.tiles[index];
+    const u32 bench = tile.first + offset;
+    const bool is_taken = bench + at.warp() < tile.end;
+    return Seating{tile.expert, bench, bench + (is_taken ? at.warp() : 0), is_taken ? row : first_row,
+                   index < tiles && bench < tile.end};
+}
+
+// A lane's column in one of its block's chunks. Past the `width`, it repeats the last quad.
+INLINE u32 bench_column(Place at, u32 chunk, u32 width) {
+    return min((at.part * BENCH_CHUNKS + chunk) * CHUNK + 4 * at.lane(), width - 4);
+}
+
+INLINE void store_bench(LOCAL const Bench& bench, Activation to, u32 first_seat, Place at) {
+    block_barrier();
+    const u32 seat = at.thread_id / 2 % 8, quad = at.thread_id / 16 * 2 + at.thread_id % 2;
+    UNROLL for (u32 chunk = 0; chunk < BENCH_CHUNKS; chunk++) {
+        const u32 column = (at.part * BENCH_CHUNKS + chunk) * CHUNK + 4 * quad;
+        if (column < to.width) *activation_at(to, first_seat + seat, column) = bench.of[chunk][seat][quad];
     }
 }
 
 struct SpreadArgs {
-    DEVICE const u32* rows;
     Routing routing;
     Activation from, to;
     Bases bases;
 };
 
-#define EXPERT_THREADS 128u
-
-// Copies a row to its seats. One thread for four columns.
-KERNEL(spread_rows, SpreadArgs, EXPERT_THREADS) {
-    const u32 column = 4 * (at.part * EXPERT_THREADS + at.thread_id), chosen = args.routing.chosen;
-    if (at.row >= *args.rows || column >= args.to.width) return;
+// Copies each row to its seats.
+KERNEL_SHARING(spread_rows, SpreadArgs, BENCH_THREADS, Bench) {
     await_inputs();
-    const Quad x = widened(*activation_at(args.from, at.row, column));
-    for (u32 choice = 0; choice < chosen; choice++) {
-        const Pairing pair = args.routing.pairs[at.row * chosen + choice];
-        *activation_at(args.to, pair.seat, column) = rounded(change_basis(x, args.bases, pair.expert, column, false));
+    const Seating own = seating_of(args.routing, at);
+    if (!own.is_used) return;
+    RoundedQuad x[BENCH_CHUNKS];
+    UNROLL for (u32 chunk = 0; chunk < BENCH_CHUNKS; chunk++) {
+        x[chunk] = *activation_at(args.from, own.row, bench_column(at, chunk, args.to.width));
     }
+    UNROLL for (u32 chunk = 0; chunk < BENCH_CHUNKS; chunk++) {
+        const u32 column = bench_column(at, chunk, args.to.width);
+        const Quad turned = change_basis(widened(x[chunk]), args.bases, own.expert, column, at, false);
+        shared.of[chunk][at.warp()][at.lane()] = rounded(turned);
+    }
+    store_bench(shared, args.to, own.bench, at);
 }
 
 struct ActivateArgs {
-    DEVICE const u32* rows;
     Routing routing;
     // A row for each seat, as wide as `to`. Without gates, the activation is the squared ReLU.
     DEVICE const float* gates;
@@ -127,24 +186,30 @@ struct ActivateArgs {
     Bases gate_bases, up_bases, down_bases;
 };
 
-// The activation of a row's seats, for experts whose matmul applies none. One thread for four columns.
-KERNEL(activate_seats, ActivateArgs, EXPERT_THREADS) {
-    const u32 column = 4 * (at.part * EXPERT_THREADS + at.thread_id), chosen = args.routing.chosen;
-    if (at.row >= *args.rows || column >= args.to.width) return;
+// The activation of each seat, for experts whose matmul applies none.
+KERNEL_SHARING(activate_seats, ActivateArgs, BENCH_THREADS, Bench) {
     await_inputs();
-    for (u32 choice = 0; choice < chosen; choice++) {
-        const Pairing pair = args.routing.pairs[at.row * chosen + choice];
-        const u64 place = u64(pair.seat) * args.to.width + column;
-        Quad x = change_basis(load_quad(args.ups + place), args.up_bases, pair.expert, column, true);
+    const Seating own = seating_of(args.routing, at);
+    if (!own.is_used) return;
+    const u64 start = u64(own.seat) * args.to.width;
+    Quad ups[BENCH_CHUNKS];
+    UNROLL for (u32 chunk = 0; chunk < BENCH_CHUNKS; chunk++) {
+        ups[chunk] = load_quad(args.ups + start + bench_column(at, chunk, args.to.width));
+    }
+    UNROLL for (u32 chunk = 0; chunk < BENCH_CHUNKS; chunk++) {
+        const u32 column = bench_column(at, chunk, args.to.width);
+        Quad x = change_basis(ups[chunk], args.up_bases, own.expert, column, at, true);
         if (args.gates) {
-            const Quad gate = change_basis(load_quad(args.gates + place), args.gate_bases, pair.expert, column, true);
+            const Quad stored = load_quad(args.gates + start + column);
+            const Quad gate = change_basis(stored, args.gate_bases, own.expert, column, at, true);
             UNROLL for (u32 i = 0; i < 4; i++) x.v[i] = opened(args.curve, gate.v[i], x.v[i]);
         } else {
             UNROLL for (u32 i = 0; i < 4; i++) x.v[i] = squared_relu(x.v[i]);
         }
-        x = change_basis(x, args.down_bases, pair.expert, column, false);
-        *activation_at(args.to, pair.seat, column) = rounded(x);
+        x = change_basis(x, args.down_bases, own.expert, column, at, false);
+        shared.of[chunk][at.warp()][at.lane()] = rounded(x);
     }
+    store_bench(shared, args.to, own.bench, at);
 }
 
 struct MixArgs {
@@ -159,21 +224,33 @@ struct MixArgs {
     u32 width;
 };
 
+#define MIX_THREADS 128u
+// The results whose loads are in flight together.
+#define MIX_BATCH 8u
+
 // Adds a row's results in the order of its choices, and then any shared expert's. One thread for four columns.
-KERNEL(mix_experts, MixArgs, EXPERT_THREADS) {
-    const u32 column = 4 * (at.part * EXPERT_THREADS + at.thread_id), chosen = args.routing.chosen;
-    const u32 width = args.width;
+KERNEL(mix_experts, MixArgs, MIX_THREADS) {
+    const u32 column = 4 * (at.part * MIX_THREADS + at.thread_id), chosen = args.routing.chosen, width = args.width;
     if (at.row >= *args.rows || column >= width) return;
+    DEVICE const Pairing* own = args.routing.pairs + at.row * chosen;
+    DEVICE const float* columns = args.results + column;
     await_inputs();
-    Quad sum = {};
-    for (u32 choice = 0; choice < chosen; choice++) {
-        const Pairing pair = args.routing.pairs[at.row * chosen + choice];
-        const Quad stored = load_quad(args.results + u64(pair.seat) * width + column);
-        const Quad result = change_basis(stored, args.bases, pair.expert, column, true);
-        UNROLL for (u32 i = 0; i < 4; i++) sum.v[i] = fma(pair.weight, result.v[i], sum.v[i]);
+    Quad sum = {}, common = {};
+    float gate = 0.0f;
+    ROLLED for (u32 first = 0; first < chosen; first += MIX_BATCH) {
+        // Past the last choice, it is read again and dropped.
+        Pairing pairs[MIX_BATCH];
+        Quad results[MIX_BATCH];
+        UNROLL for (u32 i = 0; i < MIX_BATCH; i++) pairs[i] = own[min(first + i, chosen - 1)];
+        common = read_projection(args.common, at.row, column), gate = read_value(args.gate, at.row, 0);
+        UNROLL for (u32 i = 0; i < MIX_BATCH; i++) results[i] = load_quad(columns + u64(pairs[i].seat) * width);
+        UNROLL for (u32 i = 0; i < MIX_BATCH; i++) {
+            if (first + i >= chosen) break;
+            const Quad result = change_basis(results[i], args.bases, pairs[i].expert, column, at, true);
+            UNROLL for (u32 j = 0; j < 4; j++) sum.v[j] = fma(pairs[i].weight, result.v[j], sum.v[j]);
+        }
     }
-    const Quad common = read_projection(args.common, at.row, column);
-    const float opening = args.gate.slices > 0 ? sigmoid(read_value(args.gate, at.row, 0)) : 1.0f;
+    const float opening = args.gate.slices > 0 ? sigmoid(gate) : 1.0f;
     UNROLL for (u32 i = 0; i < 4; i++) sum.v[i] = fma(opening, common.v[i], sum.v[i]);
     *(DEVICE Quad*)(args.out + u64(at.row) * width + column) = sum;
 }

@@ -27,11 +27,11 @@ struct Bases {
 };
 
 // A whole warp takes its columns into the basis of a matrix's inputs, or `back` out of that of its outputs.
-INLINE Quad change_basis(Quad x, Bases bases, u32 matrix, u32 column, bool back) {
+INLINE Quad change_basis(Quad x, Bases bases, u32 matrix, u32 column, Place at, bool back) {
     if (!bases.scales) return x;
     const Quad scales = load_quad(bases.scales + u64(matrix) * bases.width + column);
     UNROLL for (u32 i = 0; i < 4; i++) x.v[i] *= back ? 1.0f : scales.v[i];
-    x = warp_hadamard(x, column / 4 % LANES);
+    x = warp_hadamard(x, at.lane());
     UNROLL for (u32 i = 0; i < 4; i++) x.v[i] *= back ? 0.088388348f * scales.v[i] : 0.088388348f;
     return x;
 }

@@ -142,8 +142,12 @@ struct Routing {
     DEVICE Pairing* pairs;
     DEVICE SeatTile* tiles;
     DEVICE u32* tile_count;
+    // The row in each seat, as [tile][seat].
+    DEVICE u32* sitters;
     // At most `LANES` are chosen.
     u32 experts, chosen;
+    // The most seats in a tile, a multiple of 8.
+    u32 tile_rows;
 };
 
 #define MAX_MOVES 32u

@@ -13,7 +13,7 @@ struct AddNormArgs {
 
 #define NORM_THREADS 512u
 // The quads that a thread keeps in registers. A wider row is read twice.
-#define NORM_KEPT 2u
+#define NORM_KEPT 3u
 
 INLINE Quad stream_plus_delta(DEVICE const float* stream, Projection delta, u32 row, u32 column) {
     Quad x = load_quad(stream + column);

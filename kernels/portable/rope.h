@@ -38,6 +38,7 @@ INLINE void place_head(ARGUMENT const RopeStoreArgs& args, Place at, LOCAL WarpH
     Quad sines[HEAD_QUADS] = {}, cosines[HEAD_QUADS] = {}, x[HEAD_QUADS] = {}, value[HEAD_QUADS] = {};
     UNROLL for (u32 q = 0; q < HEAD_QUADS; q++) {
         const u32 column = 4 * (q * LANES + at.lane()), pair = column < reach ? column : column - reach;
+        if (gain && column < dim) warm_line(gain + column);
         if (pair >= pairs) continue;
         sines[q] = load_quad(turns + pair);
         cosines[q] = load_quad(turns + pairs + pair);

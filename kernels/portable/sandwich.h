@@ -51,6 +51,11 @@ INLINE Stripe load_stripe(DEVICE const float* row, u32 width, Place at) {
     return x;
 }
 
+// Gains are read once a pass, and so are never in a cache. An absent one is null.
+INLINE void warm_stripe(DEVICE const float* gain, u32 width, Place at) {
+    if (gain && 32 * at.thread_id < width) warm_line(gain + 32 * at.thread_id);
+}
+
 // Adds `x` to `sum`, through a norm if there is a gain.
 INLINE void add_stripe(THREAD Stripe& sum, Stripe x, DEVICE const float* gain, u32 width, float epsilon, Place at,
                        LOCAL float* warps) {
@@ -67,19 +72,27 @@ KERNEL_SHARING(sandwich, SandwichArgs, SANDWICH_THREADS, NormSquares) {
     if (at.row >= *args.rows) return;
     DEVICE float* stream = args.stream + u64(at.row) * width;
     const float scalar = args.scalar ? *args.scalar : 1.0f;
+    warm_stripe(args.gain, width, at);
+    UNROLL for (u32 b = 0; b < SANDWICH_BRANCHES; b++) warm_stripe(args.branch_gains[b], width, at);
+    UNROLL for (u32 o = 0; o < SANDWICH_OUTS; o++) warm_stripe(args.out_gains[o], width, at);
     await_inputs();
 
-    Stripe x = load_stripe(stream, width, at), sum = {};
+    Stripe x = load_stripe(stream, width, at), sum = {}, branches[SANDWICH_BRANCHES];
+    UNROLL for (u32 i = 0; i < SANDWICH_BRANCHES * SANDWICH_QUADS; i++) {
+        const u32 b = i / SANDWICH_QUADS, q = i % SANDWICH_QUADS;
+        branches[b].quads[q] = read_projection(args.branches[b], at.row, min(stripe_column(at, q), width - 4));
+    }
     UNROLL for (u32 b = 0; b < SANDWICH_BRANCHES; b++) {
-        Stripe branch;
-        UNROLL for (u32 q = 0; q < SANDWICH_QUADS; q++) {
-            branch.quads[q] = read_projection(args.branches[b], at.row, min(stripe_column(at, q), width - 4));
-        }
-        add_stripe(sum, branch, args.branch_gains[b], width, args.epsilon, at, shared.of[b]);
+        add_stripe(sum, branches[b], args.branch_gains[b], width, args.epsilon, at, shared.of[b]);
     }
     add_stripe(x, sum, args.gain, width, args.epsilon, at, shared.of[SANDWICH_BRANCHES]);
     UNROLL for (u32 i = 0; i < 4 * SANDWICH_QUADS; i++) x.quads[i / 4].v[i % 4] *= scalar;
 
+    // All are loaded before the first store, which the compiler would not move a load past.
+    Stripe gains[SANDWICH_OUTS];
+    UNROLL for (u32 o = 0; o < SANDWICH_OUTS; o++) {
+        gains[o] = load_stripe(args.out_gains[o] ? args.out_gains[o] : args.out_gains[0], width, at);
+    }
     const float factor = stripe_factor(x, width, args.epsilon, at, shared.of[SANDWICH_BRANCHES + 1]);
     UNROLL for (u32 q = 0; q < SANDWICH_QUADS; q++) {
         const u32 column = stripe_column(at, q);
@@ -87,8 +100,7 @@ KERNEL_SHARING(sandwich, SandwichArgs, SANDWICH_THREADS, NormSquares) {
         *(DEVICE Quad*)(stream + column) = x.quads[q];
         UNROLL for (u32 o = 0; o < SANDWICH_OUTS; o++) {
             if (!args.out_gains[o]) break;
-            const Quad gain = load_quad(args.out_gains[o] + column);
-            *activation_at(args.outs[o], at.row, column) = rounded(normalised(x.quads[q], factor, gain));
+            *activation_at(args.outs[o], at.row, column) = rounded(normalised(x.quads[q], factor, gains[o].quads[q]));
         }
     }
 }

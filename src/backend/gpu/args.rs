@@ -38,7 +38,10 @@ shared! {
     State: Pod { blocks: Address, heads: u32, head_dim: u32, bits: u32, block_bytes: u32 }
     SeatTile { expert: u32, first: u32, end: u32 }
     Pairing { expert: u32, seat: u32, weight: f32 }
-    Routing { pairs: Address, tiles: Address, tile_count: Address, experts: u32, chosen: u32 }
+    Routing {
+        pairs: Address, tiles: Address, tile_count: Address, sitters: Address, experts: u32, chosen: u32,
+        tile_rows: u32,
+    }
     Relocate { states: Address, from: [u32; MAX_MOVES], to: [u32; MAX_MOVES] }
 }
 
@@ -82,11 +85,11 @@ shared! {
     Route { rows: Address, scores: Projection, routing: Routing, biases: Address, scales: Address, total: f32 }
     Bases { scales: Address, width: u32 }
     Activate {
-        rows: Address, routing: Routing, gates: Address, ups: Address, to: Activation, curve: Curve, gate_bases: Bases,
+        routing: Routing, gates: Address, ups: Address, to: Activation, curve: Curve, gate_bases: Bases,
         up_bases: Bases, down_bases: Bases,
     }
-    Seat { rows: Address, routing: Routing, tile_rows: u32 }
-    Spread { rows: Address, routing: Routing, from: Activation, to: Activation, bases: Bases }
+    Seat { rows: Address, routing: Routing }
+    Spread { routing: Routing, from: Activation, to: Activation, bases: Bases }
     Mix {
         rows: Address, routing: Routing, results: Address, bases: Bases, common: Projection, gate: Projection,
         out: Address, width: u32,

@@ -49,12 +49,12 @@ impl Mixture {
     }
 
     /// The allocations of [`Seats`], in their order.
-    pub fn bytes(self, Capacity { rows, .. }: Capacity) -> [usize; 6] {
+    pub fn bytes(self, Capacity { rows, .. }: Capacity) -> [usize; 7] {
         let [inputs, hidden] =
             [self.width, self.inner].map(|width| 2 * self.seats(rows) * width.next_multiple_of(CHUNK));
-        let (pairs, tiles) =
-            (rows * self.chosen * size_of::<Pairing>(), self.most_tiles(rows, 8) * size_of::<SeatTile>());
-        [pairs, tiles, 4, inputs, hidden, 4 * self.seats(rows) * self.width.max(2 * self.inner)]
+        let (pairs, tiles) = (rows * self.chosen * size_of::<Pairing>(), self.most_tiles(rows, 8));
+        let results = 4 * self.seats(rows) * self.width.max(2 * self.inner);
+        [pairs, tiles * size_of::<SeatTile>(), 4, 4 * tiles * LARGEST_TILE, inputs, hidden, results]
     }
 }
 
@@ -65,22 +65,22 @@ pub struct Seats<S: Stream> {
     pub hidden: args::Activation,
     /// Room for the gates and the up projections too, where the matmul does not take their product.
     pub results: S::Memory,
-    _memory: [S::Memory; 5],
+    _memory: [S::Memory; 6],
 }
 
 impl<S: Stream> Seats<S> {
     pub fn new(stream: &S, mixture: Mixture, capacity: Capacity) -> Result<Self> {
         // The zeros stay in the columns that pad an activation.
-        let [pairs, tiles, tile_count, inputs, hidden, results] =
+        let [pairs, tiles, tile_count, sitters, inputs, hidden, results] =
             mixture.bytes(capacity).map(|bytes| stream.filled(bytes, 0));
-        let memory = [pairs?, tiles?, tile_count?, inputs?, hidden?];
-        let [pairs, tiles, tile_count, inputs, hidden] = memory.each_ref().map(Memory::address);
+        let memory = [pairs?, tiles?, tile_count?, sitters?, inputs?, hidden?];
+        let [pairs, tiles, tile_count, sitters, inputs, hidden] = memory.each_ref().map(Memory::address);
         let row_capacity = mixture.seats(capacity.rows) as u32;
         let activation = |values, width: usize| args::Activation { values, row_capacity, width: width as u32 };
         let (experts, chosen) = (mixture.experts as u32, mixture.chosen as u32);
         Ok(Self {
             mixture,
-            routing: args::Routing { pairs, tiles, tile_count, experts, chosen },
+            routing: args::Routing { pairs, tiles, tile_count, sitters, experts, chosen, tile_rows: 0 },
             inputs: activation(inputs, mixture.width),
             hidden: activation(hidden, mixture.inner),
             results: results?,

@@ -13,6 +13,7 @@ const TAPS: usize = 4;
 const LEVELS: usize = 8;
 
 const NONE: u32 = u32::MAX;
+const LEAF: u32 = NONE - 1;
 const FROM_KEPT: u32 = 1 << 30;
 const FROM_HISTORY: u32 = 2 << 30;
 
@@ -129,10 +130,11 @@ impl Planner {
         Ok(words)
     }
 
-    /// A step finds its parent's state in registers if the parent was the step before, and otherwise has it saved.
+    /// A step finds its parent's state in registers if only leaves came between, and otherwise has it saved.
     fn add_drafts(&self, batch: &Batch, sequence: &Sequence, steps: &mut Vec<Step>) -> Result<()> {
         let (mut writers, mut held) = (vec![steps.len() - 1], 0);
-        for step in batch.walk(sequence) {
+        let walk = batch.walk(sequence);
+        for (at, step) in walk.iter().enumerate() {
             let load = if step.from == held { NONE } else { step.from as u32 };
             if load != NONE {
                 ensure!(step.from <= LEVELS, "a draft tree branches more than {LEVELS} levels deep");
@@ -140,8 +142,11 @@ impl Planner {
             }
             writers.truncate(step.to);
             writers.push(steps.len());
-            held = step.to;
-            steps.push(Step { source: step.row as u32, keep: self.keep(sequence, step.row), load, save: NONE });
+            // A node's first child comes straight after it.
+            let has_child = walk.get(at + 1).is_some_and(|next| batch.rows[next.row].parent == Some(step.row));
+            let save;
+            (held, save) = if has_child { (step.to, NONE) } else { (step.from, LEAF) };
+            steps.push(Step { source: step.row as u32, keep: self.keep(sequence, step.row), load, save });
         }
         Ok(())
     }
@@ -184,7 +189,7 @@ mod tests {
     }
 
     #[test]
-    fn a_tree_saves_only_its_branch_points_and_its_path_is_replayed() {
+    fn a_tree_saves_only_where_long_branches_part_and_its_path_is_replayed() {
         let capacity = Capacity { rows: 8, outputs: 8, slots: 64, pages: 1, sequences: 2, poisoned: false };
         let mut planner = Planner { capacity, half: 0, kept: 0 };
         let mut plan = |committed: usize, parents: &[Option<usize>], replay: Vec<usize>| {
@@ -194,16 +199,22 @@ mod tests {
             batch.recur(1, replay, 1);
             planner.plan(&batch).map(|words| sections(&words))
         };
+        let (_, steps) = plan(0, &[None, Some(0), Some(1), Some(2), Some(1), Some(4)], vec![]).unwrap();
+        assert_eq!(
+            steps[1..],
+            [[1, 0, NONE, 1], [2, 1, NONE, NONE], [3, 2, NONE, LEAF], [4, 3, 1, NONE], [5, 4, NONE, LEAF]]
+        );
+        plan(0, &[None], vec![]).unwrap();
         let (rows, steps) = plan(0, &[None, Some(0), Some(1), Some(2), Some(1)], vec![]).unwrap();
         assert_eq!(rows[3..], [[2, 1, 0], [1, 0, NONE]]);
         assert_eq!(
             steps,
-            [[0, NONE, NONE, 0], [1, 0, NONE, 1], [4, 3, NONE, NONE], [2, 1, 1, NONE], [3, 2, NONE, NONE]]
+            [[0, NONE, NONE, 0], [1, 0, NONE, NONE], [4, 3, NONE, LEAF], [2, 1, NONE, NONE], [3, 2, NONE, LEAF]]
         );
 
         let (rows, steps) = plan(3, &[None, Some(0)], vec![0, 3]).unwrap();
         assert_eq!(rows, [[FROM_KEPT | 3, FROM_KEPT, FROM_HISTORY], [0, FROM_KEPT | 3, FROM_KEPT]]);
-        assert_eq!(steps[1..], [[FROM_KEPT | 3, NONE, NONE, NONE], [0, NONE, NONE, 0], [1, 8, NONE, NONE]]);
+        assert_eq!(steps[1..], [[FROM_KEPT | 3, NONE, NONE, NONE], [0, NONE, NONE, 0], [1, 8, NONE, LEAF]]);
         assert!(plan(4, &[None], vec![1]).unwrap_err().to_string().contains("not in the last pass"));
     }
 }

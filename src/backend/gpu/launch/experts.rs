@@ -5,14 +5,16 @@ use std::ops::Range;
 use anyhow::{Context, Result};
 
 use super::Launcher;
-use crate::backend::gpu::args::{self, LANES};
+use crate::backend::gpu::args::{self, CHUNK, LANES};
 use crate::backend::gpu::experts::Mixture;
 use crate::backend::gpu::{Address, Gpu, Grid, Memory, Stream};
 use crate::program::{Experts, Gating, MatrixId, VectorId};
 
 /// As in kernels/portable/experts.h.
-const ROUTE_WARPS: usize = 4;
-const THREADS: usize = 128;
+const ROUTE_THREADS: usize = 256;
+const MIX_THREADS: usize = 128;
+const BENCH_SEATS: usize = 8;
+const BENCH_COLUMNS: usize = 4 * CHUNK;
 /// With more pairs an expert than this, on average, the larger tile is taken.
 const PAIRS_FOR_SMALL_TILES: usize = 6;
 
@@ -35,13 +37,18 @@ pub struct RoutedMultiplication {
 impl<G: Gpu> Launcher<'_, G> {
     pub(super) fn experts(&self, op: &Experts) -> Result<()> {
         let seats = self.resident.seats.as_ref().context("the program has no experts")?;
-        let (kernels, rows, routing) =
-            (self.gpu.portable(), self.row_count(), args::Routing { chosen: op.chosen as u32, ..seats.routing });
+        let (kernels, rows) = (self.gpu.portable(), self.row_count());
         let mixture = Mixture { chosen: op.chosen, ..seats.mixture };
         let tile =
             usize::from(self.rows * op.chosen > PAIRS_FOR_SMALL_TILES * op.count() && self.rows > G::ROUTED_ROWS[0]);
-        let once = |parts, threads| Grid { parts, rows: 1, threads, shared_bytes: 0 };
-        let each_row = self.each_row(op.width / 4, THREADS);
+        let (tile_rows, results) = (G::ROUTED_ROWS[tile], seats.results.address());
+        let routing = args::Routing { chosen: op.chosen as u32, tile_rows: tile_rows as u32, ..seats.routing };
+        let most_tiles = mixture.most_tiles(self.rows, tile_rows);
+        let each_bench = |width: usize| Grid {
+            rows: most_tiles * tile_rows / BENCH_SEATS,
+            parts: width.div_ceil(BENCH_COLUMNS),
+            ..self.each_row(1, BENCH_SEATS * LANES)
+        };
 
         let (biases, total) = match op.gating {
             Gating::Softmax => (0, 1.0),
@@ -49,9 +56,9 @@ impl<G: Gpu> Launcher<'_, G> {
         };
         let scales = op.scales.map_or(0, |scales| self.vector(scales));
         let args = args::Route { rows, scores: self.projection(op.scores), routing, biases, scales, total };
-        self.stream.launch(&kernels.route, once(self.rows.div_ceil(ROUTE_WARPS), ROUTE_WARPS * LANES), args)?;
-        let args = args::Seat { rows, routing, tile_rows: G::ROUTED_ROWS[tile] as u32 };
-        self.stream.launch(&kernels.seat_pairs, once(1, Experts::MOST), args)?;
+        self.stream.launch(&kernels.route, self.each_row(1, ROUTE_THREADS), args)?;
+        let once = Grid { rows: 1, ..self.each_row(1, Experts::MOST) };
+        self.stream.launch(&kernels.seat_pairs, once, args::Seat { rows, routing })?;
 
         // The bases on one side of each expert's matrix at `index` of a stack.
         let bases = |scales: Option<VectorId>, index: usize, width: usize| args::Bases {
@@ -59,7 +66,6 @@ impl<G: Gpu> Launcher<'_, G> {
             width: width as u32,
         };
         let (first, down) = (op.bases.map(|it| it.first), op.bases.map(|it| it.down));
-        let (most_tiles, results) = (mixture.most_tiles(self.rows, G::ROUTED_ROWS[tile]), seats.results.address());
         let curve = op.curve.map(args::Curve::from).unwrap_or_default();
         let multiply = |matrix, (index, stacked): (usize, usize), input, out, gated| {
             let each = self.matrix(matrix).layout.strips / stacked;
@@ -77,8 +83,8 @@ impl<G: Gpu> Launcher<'_, G> {
         let sums = |index: usize| results + (4 * index * seats.hidden.row_capacity as usize * mixture.inner) as u64;
         for index in 0..stacked {
             let bases = bases(first.map(|it| it.inputs), index, op.width);
-            let args = args::Spread { rows, routing, from: self.activation(op.input), to: seats.inputs, bases };
-            self.stream.launch(&kernels.spread_rows, each_row, args)?;
+            let args = args::Spread { routing, from: self.activation(op.input), to: seats.inputs, bases };
+            self.stream.launch(&kernels.spread_rows, each_bench(op.width), args)?;
             let gated = if is_fused { seats.hidden } else { args::Activation::default() };
             multiply(op.first, (index, stacked), seats.inputs, sums(index), gated)?;
         }
@@ -87,8 +93,8 @@ impl<G: Gpu> Launcher<'_, G> {
                 [0, stacked - 1].map(|at| bases(first.map(|it| it.outputs), at, mixture.inner));
             let (gates, ups, to) = (if stacked == 2 { sums(0) } else { 0 }, sums(stacked - 1), seats.hidden);
             let down_bases = bases(down.map(|it| it.inputs), 0, mixture.inner);
-            let args = args::Activate { rows, routing, gates, ups, to, curve, gate_bases, up_bases, down_bases };
-            self.stream.launch(&kernels.activate_seats, self.each_row(mixture.inner / 4, THREADS), args)?;
+            let args = args::Activate { routing, gates, ups, to, curve, gate_bases, up_bases, down_bases };
+            self.stream.launch(&kernels.activate_seats, each_bench(mixture.inner), args)?;
         }
         multiply(op.down, (0, 1), seats.hidden, results, args::Activation::default())?;
 
@@ -96,6 +102,6 @@ impl<G: Gpu> Launcher<'_, G> {
             [op.shared, op.shared_gate].map(|view| view.map(|it| self.projection(it)).unwrap_or_default());
         let (bases, out) = (bases(down.map(|it| it.outputs), 0, op.width), self.address(op.out));
         let args = args::Mix { rows, routing, results, bases, common, gate, out, width: op.width as u32 };
-        self.stream.launch(&kernels.mix_experts, each_row, args)
+        self.stream.launch(&kernels.mix_experts, self.each_row(op.width / 4, MIX_THREADS), args)
     }
 }
