@@ -30,6 +30,7 @@ from stream_fixtures import (
     renamed,
     to_mlx,
     to_torch,
+    transformers_logits,
     under,
     without_ties,
     write_checkpoint,
@@ -163,12 +164,8 @@ def in_mlx_layout(weights: Weights) -> Weights:
 
 
 def from_transformers(weights: Weights, dtype: torch.dtype = torch.float32, **changes: Any) -> Tensor:
-    config = Qwen4ExpConfig.from_dict(fresh({**CONFIG, "text_config": TEXT | changes}))
-    model, report = Qwen4ExpForConditionalGeneration.from_pretrained(
-        None, config=config, state_dict=dict(weights), dtype=dtype, output_loading_info=True
-    )
-    assert not any(report.values()), report
-    return model(torch.tensor([TOKENS]), use_cache=False).logits[0]
+    config = {**CONFIG, "text_config": TEXT | changes}
+    return transformers_logits(Qwen4ExpForConditionalGeneration, config, weights, dtype, TOKENS)
 
 
 def from_mlx(weights: Weights) -> dict[str, Tensor]:
@@ -205,10 +202,10 @@ def write_dense(weights: Weights) -> None:
 
 
 def write_packed(weights: Weights) -> None:
-    def mode_of(name: str) -> str | None:
-        return None if any(part in name for part in ("vision_tower.", "conv1d.", "mlp.gate.")) else "affine"
+    def packing_of(name: str) -> dict[str, Any] | None:
+        return None if any(part in name for part in ("vision_tower.", "conv1d.", "mlp.gate.")) else AFFINE
 
-    stored, exact = pack(in_mlx_layout(weights), mode_of)
+    stored, exact = pack(in_mlx_layout(weights), packing_of)
     with without_ties():
         expected = from_mlx({name: x.float() - 1 if is_offset_norm(name) else x for name, x in exact.items()})
     config = fresh(CONFIG) | {"quantization": AFFINE, "quantization_config": AFFINE, "eos_token_id": [END, RESET]}

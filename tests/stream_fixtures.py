@@ -21,8 +21,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 Weights = dict[str, Tensor]
-GROUP = 32
-AFFINE = {"group_size": GROUP, "bits": 4, "mode": "affine"}
+Shapes = dict[str, tuple[int, ...]]
+Spreads = dict[str, tuple[float, float]]
+Names = tuple[str, ...]
+AFFINE = {"group_size": 32, "bits": 4, "mode": "affine"}
 # Scores this far apart, as a share of their row's largest, keep their order in any float32 arithmetic.
 LEAST_MARGIN = 2e-5
 
@@ -38,6 +40,26 @@ def noise(name: str, shape: Any, seed: int) -> Tensor:
 
 def by_ending(name: str, table: dict[str, Any], default: Any) -> Any:
     return next((value for ending, value in table.items() if name.removesuffix(".weight").endswith(ending)), default)
+
+
+def random_tensors(shapes: Shapes, seed: int, gains: dict[str, float], spreads: Spreads, wide: Names) -> Weights:
+    """A matrix keeps its input's variance, times its gain. `spreads` gives other tensors a mean and a deviation.
+
+    Names with an ending in `wide` stay in float32, with values that bfloat16 cannot hold.
+    """
+    weights = {}
+    for name, shape in shapes.items():
+        usual = (0, by_ending(name, gains, 1) / shape[-1] ** 0.5) if len(shape) > 1 else (1, 0.25)
+        mean, deviation = by_ending(name, spreads, usual)
+        values = mean + deviation * noise(name, shape, seed)
+        weights[name] = values if name.endswith(wide) else values.bfloat16()
+    return weights
+
+
+def hyper_connections(width: int) -> Shapes:
+    """Those of one layer of GLM or DeepSeek."""
+    parts = {"fn": (24, 4 * width), "base": (24,), "scale": (3,)}
+    return {f"hc_{site}_{part}": shape for site in ("attn", "ffn") for part, shape in parts.items()}
 
 
 def renamed(weights: dict[str, Any], changes: dict[str, str]) -> dict[str, Any]:
@@ -61,14 +83,13 @@ def to_torch(array: mx.array) -> Tensor:
     return torch.tensor(array.tolist(), dtype=types[array.dtype])
 
 
-def pack(weights: Weights, mode_of: Callable[[str], str | None]) -> tuple[Weights, Weights]:
+def pack(weights: Weights, packing_of: Callable[[str], dict[str, Any] | None]) -> tuple[Weights, Weights]:
     """The tensors to store, and the exact values that they stand for under the names of `weights`."""
     stored, exact = {}, dict(weights)
     for name, value in weights.items():
-        if not (name.endswith(".weight") and value.ndim > 1 and (mode := mode_of(name))):
+        if not (name.endswith(".weight") and value.ndim > 1 and (packing := packing_of(name))):
             stored[name] = value
             continue
-        packing = {**AFFINE, "mode": mode}
         parts = mx.quantize(mx.array(value.float().numpy()).astype(mx.bfloat16), **packing)
         stored |= {name.removesuffix("weight") + k: to_torch(x) for k, x in zip(("weight", "scales", "biases"), parts)}
         wide = [part.astype(mx.float32) if part.dtype == mx.bfloat16 else part for part in parts]
@@ -81,7 +102,7 @@ def write_checkpoint(name: str, config: dict[str, Any], weights: Weights, tokeni
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
-    layout = "mlx" if "quantization" in config else "pt"
+    layout = "mlx" if any(name.endswith(".scales") for name in weights) else "pt"
     save_file({k: x.contiguous().clone() for k, x in weights.items()}, folder / "model.safetensors", {"format": layout})
     if tokenizer:
         write_tokenizer(folder)
@@ -96,6 +117,15 @@ def write_expected(folder: Path, tokens: list[int], **tensors: Tensor) -> None:
 def fresh(config: dict[str, Any]) -> dict[str, Any]:
     """The references edit the configs that they are given."""
     return json.loads(json.dumps(config))
+
+
+def transformers_logits(model_class: Any, config: Any, weights: Weights, dtype: Any, tokens: list[int]) -> Tensor:
+    """Its own loader reads the names, and must find a place for each and no place left empty."""
+    config = model_class.config_class.from_dict(fresh(config))
+    options = {"config": config, "state_dict": dict(weights), "dtype": dtype, "output_loading_info": True}
+    model, report = model_class.from_pretrained(None, **options)
+    assert not any(report.values()), report
+    return model(torch.tensor([tokens]), use_cache=False).logits[0]
 
 
 def head_rounds(tokens: list[int], states: mx.array, step: Callable[..., tuple[mx.array, mx.array]]) -> Tensor:
