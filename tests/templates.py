@@ -8,6 +8,7 @@ It needs transformers and jinja2, but not torch, and fetches SmolLM2's tokenizer
 
 import json
 import random
+import re
 import sys
 from pathlib import Path
 
@@ -150,6 +151,14 @@ def with_results_embedded(messages):
     return embedded
 
 
+def without_thinking(source, case, prompt):
+    """What the server does about a template that has no switch for thinking, as GLM's has none."""
+    if "enable_thinking" in source or case["variables"].get("enable_thinking", True):
+        return prompt
+    prompt = re.sub(r"<\|system\|>Reasoning Effort: \w+", "", prompt, count=1)
+    return prompt + "</think>" if case["opening"] == "turn" and prompt.endswith("<think>") else prompt
+
+
 def render(tokenizer, as_published, source, case):
     try:
         prompt = tokenizer.apply_chat_template(
@@ -163,6 +172,7 @@ def render(tokenizer, as_published, source, case):
         )
     except (TemplateError, TypeError, ValueError):
         return None
+    prompt = without_thinking(source, case, prompt)
     return prompt, as_published.encode(prompt, add_special_tokens=False).ids
 
 

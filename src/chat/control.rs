@@ -48,11 +48,13 @@ impl ControlTokens {
     pub fn new<'a>(added: impl Iterator<Item = &'a AddedToken>, template: &str) -> Self {
         let (mut all, mut special) = (Shield::new(), Shield::new());
         for AddedToken { content, special: is_special, .. } in added {
-            let in_template = content.starts_with(['<', '[']) && template.contains(content);
-            if *is_special || in_template || content.starts_with("<|") || content.starts_with("<｜") {
+            let in_template = content.starts_with(['<', '[', '｜']) && template.contains(content);
+            // DeepSeek's tokens for turns are spelled so, and need not be marked as special.
+            let is_special = *is_special || content.starts_with("<｜");
+            if is_special || in_template || content.starts_with("<|") {
                 all.add(content);
             }
-            if *is_special {
+            if is_special {
                 special.add(content);
             }
         }

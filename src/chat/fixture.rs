@@ -3,6 +3,7 @@
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
+use super::template::DEEPSEEK_V4;
 use super::vocabulary::byte_alphabet;
 use super::{Chat, Prompt};
 
@@ -19,10 +20,23 @@ const MARKUP: [&str; 5] = ["<think>", "<tool_call>", "</tool_call>", "<tool_resp
 /// [`gemma`] has its own spelling for each of the tags above, and a quote.
 const GEMMA_MARKUP: [&str; 6] =
     ["<|channel>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", "<|\"|>"];
+/// The token with which [`glm`] asks for results has the id of Gemma's.
+const GLM_MARKUP: [&str; 9] = [
+    "<think>",
+    "<tool_call>",
+    "</tool_call>",
+    "<|observation|>",
+    "<|system|>",
+    "<arg_key>",
+    "</arg_key>",
+    "<arg_value>",
+    "</arg_value>",
+];
+const DEEPSEEK_MARKUP: [&str; 4] = ["<think>", "｜DSML｜", "<｜User｜>", "<｜begin▁of▁sentence｜>"];
 pub const TOOL_RESPONSE: u32 = 264;
 pub const QUOTE: u32 = 266;
 /// Every id of every tokenizer here is below this.
-pub const VOCABULARY: usize = THINK as usize + GEMMA_MARKUP.len();
+pub const VOCABULARY: usize = THINK as usize + GLM_MARKUP.len();
 
 /// It knows no tools.
 pub const TEMPLATE: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\
@@ -83,6 +97,23 @@ pub fn gemma() -> Chat {
     gemma_with(include_str!("tests/gemma_calls.jinja"))
 }
 
+/// GLM's format: no switch for thinking, and the token that opens the next turn ends a reply.
+pub fn glm() -> Chat {
+    glm_with(include_str!("tests/glm_calls.jinja"))
+}
+
+/// DeepSeek-V4's format, from the built-in template.
+pub fn deepseek() -> Chat {
+    let file = respelled(&[(START, "<｜Assistant｜>"), (END, "<｜end▁of▁sentence｜>")]);
+    with_markup(file, &DEEPSEEK_MARKUP, false, &[END]).with_source(DEEPSEEK_V4)
+}
+
+/// The tokenizer of [`glm`] under another template.
+pub fn glm_with(template: &str) -> Chat {
+    let file = respelled(&[(START, "<|assistant|>"), (END, "<|user|>")]);
+    with_markup(file, &GLM_MARKUP, false, &[END, TOOL_RESPONSE]).with_source(template)
+}
+
 /// The tokenizer of [`qwen`] under another template.
 pub fn qwen_with(template: &str) -> Chat {
     with_markup(tokenizer(), &MARKUP, false, &[END]).with_source(template)
@@ -90,15 +121,21 @@ pub fn qwen_with(template: &str) -> Chat {
 
 /// The tokenizer of [`gemma`] under another template.
 pub fn gemma_with(template: &str) -> Chat {
-    let mut file = tokenizer();
-    for (id, tag) in [(START, "<|turn>"), (END, "<turn|>"), (THINK_END, "<channel|>")] {
-        file["added_tokens"][(id - START) as usize] = added(id, tag, true);
-    }
+    let file = respelled(&[(START, "<|turn>"), (END, "<turn|>"), (THINK_END, "<channel|>")]);
     with_markup(file, &GEMMA_MARKUP, true, &[END, TOOL_RESPONSE]).with_source(template)
 }
 
+/// The tokenizer with other special tokens at these ids.
+fn respelled(tags: &[(u32, &str)]) -> Value {
+    let mut file = tokenizer();
+    for &(id, tag) in tags {
+        file["added_tokens"][(id - START) as usize] = added(id, tag, true);
+    }
+    file
+}
+
 fn with_markup(mut file: Value, markup: &[&str], special: bool, end_tokens: &[u32]) -> Chat {
-    let markup = markup.iter().zip(THINK..).map(|(tag, id)| added(id, tag, special));
+    let markup = markup.iter().zip(THINK..).map(|(tag, id)| added(id, tag, special || tag.starts_with("<|")));
     file["added_tokens"].as_array_mut().unwrap().extend(markup);
     Chat::load(folder(&[("tokenizer.json", file.to_string())]).path(), end_tokens).unwrap()
 }

@@ -3,9 +3,12 @@
 use serde_json::{Map, Value, json};
 
 use super::history::{Call, Turn};
-use super::reply::{CALL, Syntax, ThinkTags, gemma};
+use super::reply::{CALL, Syntax, ThinkTags, dsml, gemma, glm};
 use super::template::Template;
 use super::{Effort, Role, tool_turns};
+
+/// GLM's template opens every prompt with this and a level, in a turn of its own.
+pub const EFFORT_LINE: &str = "<|system|>Reasoning Effort: ";
 
 pub struct Habits {
     pub first_system: bool,
@@ -16,6 +19,8 @@ pub struct Habits {
     pub results: Results,
     /// None if it knows no reasoning.
     pub think_tags: Option<ThinkTags>,
+    /// Whether it writes [`EFFORT_LINE`] even with thinking off.
+    pub always_states_effort: bool,
     /// The efforts that it names, in rising order.
     efforts: Vec<Effort>,
 }
@@ -45,14 +50,18 @@ impl Habits {
         let quoted =
             |effort: &Effort| ['\'', '"'].iter().any(|quote| source.contains(&format!("{quote}{effort}{quote}")));
         let efforts = Effort::ALL.into_iter().skip(1).filter(|_| source.contains("reasoning_effort"));
+        let calls = calls(template);
+        let think_tags = [ThinkTags::THINK, ThinkTags::CHANNEL].into_iter().find(|tags| source.contains(tags.close));
+        let answers_at_once = matches!(calls, Calls::Native(Syntax::Glm | Syntax::Dsml));
         Self {
             // A template that fails on the simplest conversation has said nothing about roles.
             first_system: keeps_order(template, &[System, User]) || !keeps_order(template, &[User]),
             later_system: keeps_order(template, &[User, Assistant, User, System]),
             two_user_turns: keeps_order(template, &[User, User]) || !keeps_order(template, &[User]),
-            calls: calls(template),
+            calls,
             results: results(template),
-            think_tags: [ThinkTags::THINK, ThinkTags::CHANNEL].into_iter().find(|tags| source.contains(tags.close)),
+            think_tags: think_tags.map(|tags| if answers_at_once { ThinkTags { gap: "", ..tags } } else { tags }),
+            always_states_effort: always_states_effort(template),
             efforts: efforts.filter(quoted).collect(),
         }
     }
@@ -76,6 +85,12 @@ fn keeps_order(template: &Template, roles: &[Role]) -> bool {
     let places = render(template, turns, Value::Null)
         .and_then(|text| (0..roles.len()).map(|at| text.find(&words(at))).collect::<Option<Vec<_>>>());
     places.is_some_and(|places| places.is_sorted())
+}
+
+fn always_states_effort(template: &Template) -> bool {
+    let messages = vec![Turn::new(Role::User, "probe".into()).into_json()];
+    let without_thinking = Map::from_iter([("enable_thinking".into(), false.into())]);
+    template.render(messages, without_thinking).is_ok_and(|text| text.contains(EFFORT_LINE))
 }
 
 fn probe_call() -> Call {
@@ -119,6 +134,8 @@ fn calls(template: &Template) -> Calls {
     match written.split_once(CALL).map(|(_, inside)| inside.trim_start()) {
         Some(inside) if inside.starts_with("<function=") => Calls::Native(Syntax::Xml),
         Some(inside) if inside.starts_with(['{', '[']) => Calls::Native(Syntax::Json),
+        Some(inside) if inside.contains(glm::TAGS.key) => Calls::Native(Syntax::Glm),
+        None if written.contains(dsml::BLOCK) => Calls::Native(Syntax::Dsml),
         None if written.contains(gemma::CALL) => Calls::Native(Syntax::Gemma),
         None if written.starts_with('{') => Calls::Native(Syntax::BareJson),
         _ => Calls::Unreadable,

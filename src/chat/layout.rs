@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::control::{CUT, ControlTokens};
-use super::habits::{Calls, Habits, Results};
+use super::habits::{Calls, EFFORT_LINE, Habits, Results};
 use super::history::{self, Turn};
 use super::python_text::stripped;
 use super::reply::{Start, ThinkTags};
@@ -47,9 +47,12 @@ impl Layout {
         if !tools.is_empty() {
             variables.entry("tools").or_insert(tools.into());
         }
-        let text = self.template.render(turns.into_iter().map(Turn::into_json).collect(), variables)?;
+        let mut text = self.template.render(turns.into_iter().map(Turn::into_json).collect(), variables)?;
+        if thinking == Some(false) && self.habits.always_states_effort {
+            remove_effort_line(&mut text);
+        }
         match opening {
-            Opening::NewTurn => Ok(self.new_turn(text, thinking, &conversation)),
+            Opening::NewTurn => Ok(self.new_turn(text, thinking)),
             Opening::Nothing => Ok((text, Start::Answer)),
             Opening::Continue => self.continued(text, conversation.messages.last()),
         }
@@ -74,16 +77,14 @@ impl Layout {
         variables
     }
 
-    fn new_turn(&self, text: String, thinking: Option<bool>, conversation: &Conversation) -> (String, Start) {
+    fn new_turn(&self, text: String, thinking: Option<bool>) -> (String, Start) {
         let Some(ThinkTags { open, label, close, .. }) = self.habits.think_tags else { return (text, Start::Answer) };
         let end = text.trim_end();
         let opened = end.strip_suffix(label).is_some_and(|rest| rest.ends_with(open));
         let start = match thinking {
             _ if end.ends_with(close) => Start::Answer,
-            // This template has no switch and always opens the block. A variable is the template's own affair.
-            Some(false) if opened && !conversation.variables.contains_key("enable_thinking") => {
-                return (text + close, Start::Answer);
-            }
+            // This template has no switch and always opens the block.
+            Some(false) if opened => return (text + close, Start::Answer),
             _ if opened => Start::Reasoning,
             _ => Start::Undecided,
         };
@@ -98,6 +99,12 @@ impl Layout {
         let content = self.controls.special.text(last.map_or("", |message| &message.content));
         let unclosed = self.habits.think_tags.is_some_and(|tags| content.rfind(tags.open) > content.rfind(tags.close));
         Ok((text, if unclosed { Start::Reasoning } else { Start::Continuation }))
+    }
+}
+
+fn remove_effort_line(text: &mut String) {
+    if let Some((before, level)) = text.split_once(EFFORT_LINE) {
+        *text = [before, level.trim_start_matches(|character: char| character.is_ascii_alphabetic())].concat();
     }
 }
 

@@ -50,6 +50,10 @@ use tokenizer::Tokenizer;
 pub use tokenizer::same_vocabulary;
 use vocabulary::Vocabulary;
 
+/// What ends a message where no end token does: a result inside Gemma's turn, and whatever stands before a turn of GLM's
+/// or DeepSeek's.
+const OTHER_MESSAGE_ENDS: [&str; 4] = [gemma::RESULT_END, "<|assistant|>", "<｜User｜>", "<｜Assistant｜>"];
+
 pub enum Prompt {
     Conversation(Conversation),
     /// Text that the caller has already laid out, so the control tokens in it count.
@@ -168,10 +172,10 @@ impl Chat {
         self.vocabulary.get(token)
     }
 
-    /// The lengths of a prompt's prefixes that end a message, which templates do with an end token. A tool's result
-    /// inside the model's own turn ends with a marker instead.
+    /// The lengths of a prompt's prefixes that end a message, which most templates do with an end token.
     pub fn turn_ends(&self, prompt: &[u32]) -> Vec<usize> {
-        let ends: Vec<_> = self.end_tokens.iter().copied().chain(self.tokenizer.id_of(gemma::RESULT_END)).collect();
+        let others = OTHER_MESSAGE_ENDS.iter().filter_map(|marker| self.tokenizer.id_of(marker));
+        let ends: Vec<_> = self.end_tokens.iter().copied().chain(others).collect();
         (1..=prompt.len()).filter(|&len| ends.contains(&prompt[len - 1])).collect()
     }
 

@@ -50,6 +50,7 @@ impl Plan {
             call_markers: chat.call_markers().collect(),
             stops: rules.stops,
             tools: tools.into_iter().map(callable).collect(),
+            syntax,
             bare_calls: !bound || syntax == Syntax::BareJson,
             calls_after_text: !bound || (format.is_none() && syntax != Syntax::BareJson),
             parallel,

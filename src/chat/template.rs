@@ -16,6 +16,8 @@ use crate::checkpoint::json;
 
 const NAME: &str = "chat_template";
 const MAX_BYTES: u64 = 1 << 20;
+/// Stands in for the program with which DeepSeek lays out prompts.
+pub const DEEPSEEK_V4: &str = include_str!("deepseek_v4.jinja");
 
 pub fn read(path: &Path) -> Result<String> {
     let mut source = String::new();
@@ -24,14 +26,18 @@ pub fn read(path: &Path) -> Result<String> {
     Ok(source)
 }
 
-/// The template's text, from the first file that has one.
+/// The template's text, from the first file that has one, or else the one that is built in for its family.
 pub fn find_source(dir: &Path, tokenizer_config: &Value) -> Result<Option<String>> {
     let own_file = dir.join("chat_template.jinja");
     if own_file.exists() {
         return read(&own_file).map(Some).with_context(|| format!("cannot read {}", own_file.display()));
     }
     let side_file: Value = json::read_if_present(&dir.join("chat_template.json"))?.unwrap_or_default();
-    Ok([&side_file, tokenizer_config].into_iter().find_map(|file| default_of(&file[NAME])).map(str::to_owned))
+    if let Some(source) = [&side_file, tokenizer_config].into_iter().find_map(|file| default_of(&file[NAME])) {
+        return Ok(Some(source.into()));
+    }
+    let config: Value = json::read_if_present(&dir.join("config.json"))?.unwrap_or_default();
+    Ok((config["model_type"] == "deepseek_v4").then(|| DEEPSEEK_V4.into()))
 }
 
 /// The entry is one template, or a list of named ones.

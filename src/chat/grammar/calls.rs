@@ -4,14 +4,12 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value, json};
 
-use super::source::{Source, literal};
+use super::source::{Source, literal, without_tag};
 use super::{gemma, json_schema, xml};
-use crate::chat::reply::{self, CALL, CALL_END, Syntax};
+use crate::chat::reply::{self, CALL, CALL_END, Syntax, dsml};
 use crate::chat::schema::{Kind, branches, for_each_schema, items, own_kinds};
 use crate::chat::{RuleError, RuleField, Tool};
 
-/// Any text without an opening tag, written as runs so that a mask can take whole slices of the vocabulary.
-const WITHOUT_A_TAG: &str = r#"/[^<]*/ ("<" (/[^<]*/ & ~/tool_call>(?s:.*)/))*"#;
 /// Any text that the reader would not take for a call in Llama's syntax.
 const NOT_A_BARE_CALL: &str =
     r#"/(?s:.*)/ & ~/\s*(<tool_call>|(<\|python_tag\|>)?\s*\{\s*("name"|"type"\s*:\s*"function"))(?s:.*)/"#;
@@ -38,7 +36,9 @@ impl CallRules<'_> {
             return Ok(Vec::new());
         }
         match self.syntax {
-            Syntax::Xml => xml::define_terminals(source),
+            Syntax::Xml => xml::QWEN.define_terminals(source),
+            Syntax::Glm => xml::GLM.define_terminals(source),
+            Syntax::Dsml => xml::DSML.define_terminals(source),
             Syntax::Gemma => gemma::define_rules(source),
             Syntax::Json | Syntax::BareJson => {}
         }
@@ -51,19 +51,21 @@ impl CallRules<'_> {
         }
         source.define("body", &bodies.join(" | "));
         let tag = match self.syntax {
-            Syntax::Json | Syntax::Xml => literal(CALL),
+            Syntax::Json | Syntax::Xml | Syntax::Glm => literal(CALL),
+            Syntax::Dsml => literal(dsml::BLOCK),
             Syntax::BareJson => String::new(),
             Syntax::Gemma => reply::gemma::CALL.into(),
         };
-        source.define("calls", &if self.parallel { format!("body (GAP? {tag} body)* GAP?") } else { "body".into() });
+        source.define("calls", &self.after_first_tag(&tag));
+        let text = without_tag(if self.syntax == Syntax::Dsml { dsml::MARKER } else { &CALL[1..] });
         let calls = format!("GAP? {tag} calls");
         let start = match document {
             _ if self.required => calls,
             Some(document) => format!("{calls} | {document}"),
             None if self.syntax == Syntax::BareJson => format!("{calls} | {}", source.terminal(NOT_A_BARE_CALL)),
-            None if self.syntax == Syntax::Gemma => format!("{} ({tag} calls)?", source.terminal(WITHOUT_A_TAG)),
+            None if self.syntax == Syntax::Gemma => format!("{} ({tag} calls)?", source.terminal(&text)),
             None => {
-                let text = source.terminal(WITHOUT_A_TAG);
+                let text = source.terminal(&text);
                 format!("{} calls | {text}", source.terminal(&format!("{text} {tag}")))
             }
         };
@@ -71,26 +73,42 @@ impl CallRules<'_> {
         Ok(as_json)
     }
 
+    /// The calls from just inside the first `tag`, which opens each of them or, in DSML, the block of them all.
+    fn after_first_tag(&self, tag: &str) -> String {
+        let block_end = literal(&format!("\n{}", dsml::BLOCK_END));
+        match (self.syntax, self.parallel) {
+            (Syntax::Dsml, true) => format!("body+ {block_end} GAP?"),
+            (Syntax::Dsml, false) => format!("body {block_end}"),
+            (_, true) => format!("body (GAP? {tag} body)* GAP?"),
+            (_, false) => "body".into(),
+        }
+    }
+
     /// A call after its opening tag, spaced as the templates write it.
     fn body(&self, name: &str, arguments: &str) -> String {
         let quoted = Value::from(name);
+        let ending = |text: &str| literal(&format!("{text}{CALL_END}"));
         let (head, tail) = match self.syntax {
-            Syntax::Json => (format!("\n{{\"name\": {quoted}, \"arguments\":"), format!("}}\n{CALL_END}")),
-            Syntax::BareJson => (format!("{{\"name\": {quoted}, \"parameters\":"), "}".into()),
-            Syntax::Xml => (format!("\n<function={name}>\n"), format!("</function>\n{CALL_END}")),
-            Syntax::Gemma => {
-                return format!("{} {arguments} {}", literal(&format!("call:{name}")), reply::gemma::CALL_END);
+            Syntax::Json => (format!("\n{{\"name\": {quoted}, \"arguments\": "), ending("}\n")),
+            Syntax::BareJson => (format!("{{\"name\": {quoted}, \"parameters\": "), literal("}")),
+            Syntax::Xml => (format!("\n<function={name}>\n"), ending("</function>\n")),
+            Syntax::Gemma => (format!("call:{name}"), reply::gemma::CALL_END.into()),
+            Syntax::Glm => (name.into(), ending("")),
+            // A call without arguments has an empty line in their place.
+            Syntax::Dsml => {
+                (format!("\n{}{name}{}\n", dsml::NAME, dsml::NAME_END), format!(r#""\n"? {}"#, literal(dsml::CALL_END)))
             }
         };
-        let space = if self.syntax == Syntax::Xml { "" } else { " " };
-        format!("{} {arguments} {}", literal(&(head + space)), literal(&tail))
+        format!("{} {arguments} {tail}", literal(&head))
     }
 
     /// A strict tool is held to its schema. So is a required call, as far as that can be done. The rest are free.
     fn arguments(&self, tool: &Tool, source: &mut Source) -> Result<Arguments, String> {
         let mut held_to = |schema: &Value| {
             let expression = match self.syntax {
-                Syntax::Xml => return xml::arguments(schema, tool.strict, source),
+                Syntax::Xml => return xml::QWEN.arguments(schema, tool.strict, source),
+                Syntax::Glm => return xml::GLM.arguments(schema, tool.strict, source),
+                Syntax::Dsml => return xml::DSML.arguments(schema, tool.strict, source),
                 Syntax::Gemma => gemma::arguments(schema, tool.strict, source)?,
                 Syntax::Json | Syntax::BareJson => source.part(json_schema::grammar(schema, tool.strict)?)?,
             };

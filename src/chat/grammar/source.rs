@@ -84,6 +84,12 @@ pub fn literal(text: &str) -> String {
     Value::from(text).to_string().replace('\u{7f}', "\\u007f")
 }
 
+/// A terminal for any text in which no `<` is followed by `rest`, written as runs so that a mask can take whole slices
+/// of the vocabulary.
+pub fn without_tag(rest: &str) -> String {
+    format!(r#"/[^<]*/ ("<" (/[^<]*/ & ~({} /(?s:.*)/)))*"#, literal(rest))
+}
+
 /// An error of llguidance, on one line and without its listings and its advice on its own options.
 pub fn reason(error: &anyhow::Error) -> String {
     let text = error.to_string();

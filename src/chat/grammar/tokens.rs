@@ -4,13 +4,15 @@ use std::sync::Arc;
 
 use llguidance::toktrie::{TokRxInfo, TokTrie, TokenizerEnv};
 
-use crate::chat::reply::{CALL, CALL_END};
+use crate::chat::reply::{CALL, CALL_END, dsml, glm};
 use crate::chat::tokenizer::Tokenizer;
 use crate::chat::{Chat, control};
 use crate::sampling::Mask;
 
 /// Forced text is tokenised again for each mask, so past this length it is done the quick way.
 const MAX_CANONICAL_BYTES: usize = 1024;
+const TAGS_OF_CALLS: [&str; 7] =
+    [CALL, CALL_END, glm::TAGS.key, glm::TAGS.key_end, glm::VALUE, glm::TAGS.value_end, dsml::MARKER];
 
 pub struct Tokens {
     trie: TokTrie,
@@ -27,7 +29,7 @@ impl Tokens {
         let ends: Vec<_> = chat.end_tokens.iter().copied().filter(|&token| token < size).collect();
         let mut words: Vec<_> = (0..size).map(|token| chat.vocabulary.get(token).to_vec()).collect();
         let special = chat.tokenizer.added_tokens().filter(|added| added.special);
-        let special = special.filter(|added| ![CALL, CALL_END].contains(&added.content.as_str()));
+        let special = special.filter(|added| !TAGS_OF_CALLS.contains(&added.content.as_str()));
         let special = special.filter_map(|added| chat.tokenizer.id_of(&added.content));
         for token in special.chain(chat.call_markers()).chain(ends.iter().copied()) {
             words[token as usize] = [&[TokTrie::SPECIAL_TOKEN_MARKER], chat.vocabulary.get(token)].concat();

@@ -1,7 +1,7 @@
 //! The part of a reply after its reasoning: text, stop strings, and where calls begin.
 
 use super::cursor::{Alternative, Cursor, Look, Miss};
-use super::{CALL, Callable, Event, Expected, Sink, gemma, json, xml};
+use super::{CALL, Callable, Event, Expected, Sink, Syntax, dsml, gemma, glm, inline, json, xml};
 
 #[derive(Clone, Copy)]
 pub struct Answer {
@@ -32,6 +32,8 @@ pub enum Body {
     Json(json::Body),
     Xml(xml::Body),
     Gemma(gemma::Body),
+    /// With the tool that it calls.
+    Inline(usize, inline::Body),
 }
 
 /// What one step through a call has found.
@@ -131,6 +133,7 @@ impl Answer {
             Body::Json(body) => body.step(&expected.tools, cursor, out)?,
             Body::Xml(body) => body.step(cursor, out)?,
             Body::Gemma(body) => body.step(cursor, out)?,
+            Body::Inline(tool, body) => body.step(&expected.tools[*tool], cursor, out)?,
         };
         Ok(match progress {
             Progress::Inside => State::Call(body),
@@ -152,8 +155,17 @@ fn open_call(expected: &Expected, cursor: &mut Cursor, bare: bool, out: Sink) ->
     if tools.is_empty() {
         return Err(Miss::No);
     }
-    let tagged =
-        here.word(CALL).and_then(|inside| xml::opening(tools, inside).otherwise(|| json::opening(tools, here, inside)));
+    let in_call_tag = || {
+        let inside = here.word(CALL)?;
+        let named = xml::opening(tools, inside).otherwise(|| glm::opening(tools, inside));
+        named.otherwise(|| json::opening(tools, here, inside))
+    };
+    let tagged = match (expected.bound, expected.syntax) {
+        // A grammar keeps only one of the two kinds of tag out of text, and the other would open a call unchecked.
+        (true, Syntax::Dsml) => dsml::opening(tools, here),
+        (true, _) => in_call_tag(),
+        (false, _) => in_call_tag().otherwise(|| dsml::opening(tools, here)),
+    };
     let tagged = tagged.otherwise(|| gemma::opening(tools, here));
     let opening = tagged.otherwise(|| if bare { json::bare_opening(tools, here) } else { Err(Miss::No) })?;
     if let Some(tool) = opening.tool {
@@ -164,9 +176,13 @@ fn open_call(expected: &Expected, cursor: &mut Cursor, bare: bool, out: Sink) ->
 }
 
 /// The first tool whose name stands at `name`, and after which `rest` finds a body and where that begins.
-pub fn first_named(tools: &[Callable], name: Cursor, rest: impl Fn(Cursor) -> Look<(Body, usize)>) -> Look<Opening> {
+pub fn first_named(
+    tools: &[Callable],
+    name: Cursor,
+    rest: impl Fn(usize, Cursor) -> Look<(Body, usize)>,
+) -> Look<Opening> {
     let heads = tools.iter().enumerate().map(|(index, tool)| {
-        let (body, at) = rest(name.literal(&tool.name)?)?;
+        let (body, at) = rest(index, name.literal(&tool.name)?)?;
         Ok(Opening { tool: Some(index), body, at })
     });
     heads.reduce(|found, next| found.otherwise(|| next)).unwrap_or(Err(Miss::No))

@@ -1,11 +1,12 @@
 //! Turns keys and bare values into the JSON text of a call's arguments, as they are written.
 //!
-//! The tool's schema decides each value's type. A value that fits no declared type passes as its text.
+//! The tool's schema decides each value's type. Where it leaves a choice, markup that names a type decides. A value
+//! that fits no declared type passes as its text.
 
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use super::Callable;
+use super::{Callable, Declared};
 use crate::chat::schema::{Kind, kinds_of_property};
 
 /// A value that may or may not be JSON is held up to this size. Then its start decides, so that it can stream.
@@ -15,6 +16,8 @@ const MAX_HELD_BYTES: usize = 1024;
 pub struct Arguments {
     opened: bool,
     value: Option<Writing>,
+    /// Whether the markup calls the value JSON, so that quotes around it are no part of it.
+    may_be_quoted: bool,
 }
 
 enum Writing {
@@ -25,11 +28,18 @@ enum Writing {
 }
 
 impl Arguments {
-    pub fn key(&mut self, tool: &Callable, key: &str) -> String {
+    pub fn key(&mut self, tool: &Callable, key: &str, declared: Declared) -> String {
         let before = if std::mem::replace(&mut self.opened, true) { ", " } else { "{" };
-        let kinds = kinds_of_property(&tool.parameters, key);
+        let mut kinds = kinds_of_property(&tool.parameters, key);
+        let held_to_json = tool.as_json.contains(key);
+        self.may_be_quoted = declared == Declared::Json;
+        // A null that the markup calls JSON cannot be meant as the word.
+        kinds.extend((declared == Declared::Json && !kinds.is_empty()).then_some(Kind::Null));
         let (writing, quote) = match kinds[..] {
-            _ if tool.as_json.contains(key) => (Writing::Json, ""),
+            _ if declared == Declared::String && (held_to_json || allows(&kinds, Kind::String)) => {
+                (Writing::String, "\"")
+            }
+            _ if held_to_json => (Writing::Json, ""),
             [Kind::String] => (Writing::String, "\""),
             _ => (Writing::Held(kinds, String::new()), ""),
         };
@@ -44,11 +54,12 @@ impl Arguments {
             Some(Writing::Json) | None => character.into(),
             Some(Writing::Held(kinds, held)) => {
                 held.push_str(character);
-                let (writing, text) = if !may_be_typed(kinds, held.trim()) {
+                let quoted = self.may_be_quoted && held.trim_start().starts_with('"');
+                let (writing, text) = if !quoted && !may_be_typed(kinds, held.trim()) {
                     (Writing::String, format!("\"{}", escaped(held)))
                 } else if held.len() < MAX_HELD_BYTES {
                     return String::new();
-                } else if held.trim_start().starts_with(['{', '[']) && opens_json(held) {
+                } else if (quoted || held.trim_start().starts_with(['{', '['])) && opens_json(held) {
                     (Writing::Json, std::mem::take(held))
                 } else {
                     (Writing::String, format!("\"{}", escaped(held)))
@@ -63,6 +74,7 @@ impl Arguments {
         match self.value.take() {
             Some(Writing::String) => "\"".into(),
             Some(Writing::Json) | None => String::new(),
+            Some(Writing::Held(_, held)) if self.may_be_quoted && serde_json::from_str::<String>(&held).is_ok() => held,
             Some(Writing::Held(kinds, held)) => {
                 typed(&kinds, held.trim()).unwrap_or_else(|| Value::from(held).to_string())
             }

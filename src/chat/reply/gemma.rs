@@ -59,7 +59,7 @@ type Respelled<'a> = Look<(String, Cursor<'a>)>;
 /// The head of a call, from its marker.
 pub fn opening(tools: &[Callable], cursor: Cursor) -> Look<Opening> {
     let name = cursor.blanks().marker(CALL)?.word("call:")?;
-    answer::first_named(tools, name, |after| {
+    answer::first_named(tools, name, |_, after| {
         after.word("{")?;
         Ok((answer::Body::Gemma(Body { place: Place::Value, depth: 0, lists: 0 }), after.at))
     })

@@ -133,7 +133,11 @@ impl Nesting {
         }
     }
 
-    fn take(&mut self, character: char) {
+    pub fn in_string(self) -> bool {
+        self.in_string
+    }
+
+    pub fn take(&mut self, character: char) {
         match character {
             _ if self.escaped => self.escaped = false,
             '"' => self.in_string = !self.in_string,

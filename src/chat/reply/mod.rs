@@ -12,11 +12,14 @@
 mod answer;
 mod arguments;
 mod cursor;
+pub mod dsml;
 pub mod gemma;
+pub mod glm;
+mod inline;
 mod json;
 mod parser;
 mod reader;
-mod xml;
+pub mod xml;
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -24,6 +27,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
+use cursor::{Cursor, Look, Miss};
 pub use parser::{Mark, Parser};
 pub use reader::{Piece, Reader};
 
@@ -60,6 +64,41 @@ pub enum Syntax {
     Xml,
     /// `<|tool_call>call:…{…:<|"|>…<|"|>}<tool_call|>`
     Gemma,
+    /// `<tool_call>…<arg_key>…</arg_key><arg_value>…</arg_value></tool_call>`
+    Glm,
+    /// `<｜DSML｜invoke name="…"><｜DSML｜parameter name="…" string="true">…`, with all calls in one block.
+    Dsml,
+}
+
+/// The tags of an argument, in a syntax that writes strings bare.
+#[derive(Clone, Copy)]
+pub struct ArgumentTags {
+    pub key: &'static str,
+    pub key_end: &'static str,
+    pub value_end: &'static str,
+}
+
+impl ArgumentTags {
+    /// The next key, which is on one line, and the place after its tags.
+    fn key(self, cursor: Cursor) -> Look<(Range<usize>, Cursor)> {
+        let mut cursor = cursor.word(self.key)?;
+        let from = cursor.at;
+        while cursor.at - from <= MAX_KEY_BYTES {
+            match cursor.literal(self.key_end) {
+                Err(Miss::No) if cursor.next()?.0 != '\n' => {}
+                after => return after.map(|after| (from..cursor.at, after)),
+            }
+        }
+        Err(Miss::No)
+    }
+}
+
+/// What a call's own markup says that a value is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Declared {
+    Nothing,
+    String,
+    Json,
 }
 
 /// Where the prompt leaves the model.
@@ -86,6 +125,8 @@ pub struct Expected {
     pub call_markers: Vec<u32>,
     pub stops: Vec<String>,
     pub tools: Vec<Callable>,
+    /// The model's own.
+    pub syntax: Syntax,
     /// Whether a call without tags may open the answer.
     pub bare_calls: bool,
     pub calls_after_text: bool,
@@ -117,7 +158,7 @@ pub enum Event {
     Json(Range<usize>),
     /// Arguments as JSON text that the model spelled otherwise.
     Respelled(String),
-    Key(Range<usize>),
+    Key(Range<usize>, Declared),
     Value(Range<usize>),
     ValueEnd,
     CallEnd,

@@ -111,7 +111,7 @@ impl Writer {
             }
             Event::Json(range) => self.json(text[range].into()),
             Event::Respelled(json) => self.json(json),
-            Event::Key(_) | Event::Value(_) | Event::ValueEnd => self.bare_argument(event, text),
+            Event::Key(..) | Event::Value(_) | Event::ValueEnd => self.bare_argument(event, text),
             Event::CallEnd => {
                 if let Some((_, Some(arguments))) = self.call.take() {
                     self.push(Piece::Arguments(arguments.end()));
@@ -129,7 +129,7 @@ impl Writer {
     fn bare_argument(&mut self, event: Event, text: &str) {
         let Some((tool, Some(arguments))) = &mut self.call else { return };
         let json = match event {
-            Event::Key(range) => arguments.key(&self.expected.tools[*tool], &text[range]),
+            Event::Key(range, declared) => arguments.key(&self.expected.tools[*tool], &text[range], declared),
             Event::Value(range) => arguments.value(&text[range]),
             _ => arguments.value_end(),
         };

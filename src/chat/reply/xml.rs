@@ -2,11 +2,11 @@
 //!
 //! Values are not escaped, so a closing tag counts only at the start of a line and before markup that fits.
 
-use std::ops::Range;
-
 use super::answer::{self, Opening, Progress};
 use super::cursor::{Alternative, Cursor, Look, Miss};
-use super::{CALL_END, Callable, Event, MAX_KEY_BYTES, Sink};
+use super::{ArgumentTags, CALL_END, Callable, Declared, Event, Sink};
+
+pub const TAGS: ArgumentTags = ArgumentTags { key: "<parameter=", key_end: ">", value_end: "</parameter>" };
 
 #[derive(Clone, Copy)]
 pub enum Body {
@@ -19,9 +19,9 @@ pub enum Body {
 }
 
 /// The head of a call, just inside its tag.
-pub fn opening(tools: &[Callable], cursor: Cursor) -> Look<Opening> {
+pub(super) fn opening(tools: &[Callable], cursor: Cursor) -> Look<Opening> {
     let name = cursor.word("<function=")?;
-    answer::first_named(tools, name, |after| Ok((answer::Body::Xml(Body::BetweenValues), after.literal(">")?.at)))
+    answer::first_named(tools, name, |_, after| Ok((answer::Body::Xml(Body::BetweenValues), after.literal(">")?.at)))
 }
 
 impl Body {
@@ -47,32 +47,19 @@ impl Body {
     }
 
     fn open_value(&mut self, cursor: &mut Cursor, out: Sink) -> Look<Progress> {
-        let (key, after) = key(*cursor)?;
+        let (key, after) = TAGS.key(*cursor)?;
         *cursor = after.literal("\n").otherwise(|| Ok(after))?;
-        out(Event::Key(key));
+        out(Event::Key(key, Declared::Nothing));
         *self = Self::Value { from: cursor.at, framed: cursor.at > after.at };
         Ok(Progress::Inside)
     }
 }
 
-fn key(cursor: Cursor) -> Look<(Range<usize>, Cursor)> {
-    let mut cursor = cursor.word("<parameter=")?;
-    let from = cursor.at;
-    while cursor.at - from <= MAX_KEY_BYTES {
-        match cursor.next()? {
-            ('>', range) => return Ok((from..range.start, cursor)),
-            ('\n', _) => break,
-            _ => {}
-        }
-    }
-    Err(Miss::No)
-}
-
 fn closing_tag(cursor: Cursor, inline: bool) -> Look<Cursor> {
-    let mid_line = cursor.literal("</parameter>");
+    let mid_line = cursor.literal(TAGS.value_end);
     let placed = cursor.literal("\n</parameter>").otherwise(|| if inline { mid_line } else { Err(Miss::No) });
     let fitting = placed.and_then(|after| {
-        let rest = key(after).map(|(_, rest)| rest).otherwise(|| {
+        let rest = TAGS.key(after).map(|(_, rest)| rest).otherwise(|| {
             let rest = after.optional_word("</function>")?;
             rest.word(CALL_END).otherwise(|| rest.end())
         });

@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::chat::fixture::{END, TEMPLATE, bytes, chat, gemma, ids, json_calls, qwen};
+use crate::chat::fixture::{END, TEMPLATE, bytes, chat, deepseek, gemma, glm, ids, json_calls, qwen};
 use crate::testing::seeded;
 
 fn tools() -> Vec<Tool> {
@@ -129,8 +129,14 @@ fn a_name_need_only_be_declared() {
 
 #[test]
 fn a_call_that_is_cut_short_is_not_closed_up_and_still_renders() {
+    let dsml = dsml_call("write", &[("path", true, "a.rs"), ("text", true, "fn main()")]);
     for (chat, script) in [
         (qwen(), "<tool_call>\n<function=write>\n<parameter=path>\na.rs\n</parameter>\n<parameter=text>\nfn ma"),
+        (
+            glm(),
+            "<tool_call>write<arg_key>path</arg_key><arg_value>a.rs</arg_value><arg_key>text</arg_key><arg_value>fn ma",
+        ),
+        (deepseek(), dsml.split_once("in()").unwrap().0),
         (json_calls(), "<tool_call>\n{\"name\": \"write\", \"arguments\": {\"path\": \"a.rs\", \"text\": \"fn ma"),
     ] {
         let cut = Reply::read(&plan(&chat, question(false), offering(&tools())).unwrap(), &ids(&chat, script));
@@ -139,7 +145,7 @@ fn a_call_that_is_cut_short_is_not_closed_up_and_still_renders() {
 
         let mut history = talk(&[(Role::User, "Go."), (Role::Assistant, ""), (Role::Tool, "bad JSON")]);
         history.messages[1].calls.push(ToolCall { id: "1".into(), name: "write".into(), arguments });
-        let prompt = chat.decode(&chat.encode(Prompt::Conversation(history), 999).unwrap().tokens);
+        let prompt = chat.decode(&chat.encode(Prompt::Conversation(history), 9999).unwrap().tokens);
         assert!(prompt.contains("fn ma") && prompt.contains("bad JSON"), "{prompt}");
     }
 }
@@ -153,6 +159,8 @@ fn the_name_goes_out_at_once_and_a_long_argument_as_it_is_written() {
         (&json!({"type": "array"}), "<tool_call>\n<function=f>\n<parameter=x>\n[", "{\"n\": 0},\n"),
         (&string, "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"x\": \"", "let n = 0;\\n"),
         (&string, "<|tool_call>call:f{x:<|\"|>", "let n = 0;\n"),
+        (&string, "<tool_call>f<arg_key>x</arg_key><arg_value>", "let n = 0;\n"),
+        (&json!({}), "<｜DSML｜invoke name=\"f\">\n<｜DSML｜parameter name=\"x\" string=\"true\">", "12"),
         (&json!({}), "<|tool_call>call:f{x:[", "{n:0},"),
     ] {
         let chat = if opening.starts_with("<|") { gemma() } else { qwen() };
@@ -251,6 +259,35 @@ fn neither_grouping_nor_the_spelling_of_text_changes_what_is_read_from_gemma() {
     reads_alike(&gemma(), &[MARKED, PLAIN].concat(), MARKED);
 }
 
+#[test]
+fn neither_grouping_nor_spelling_changes_what_is_read_from_glm_or_deepseek() {
+    const PLAIN: &[&str] = &["<", "</", "\"", "\\", "[", "\n", "\n\n", " ", "a", "12", "null", "🦀", "END", "</think>"];
+    const GLM: &[&str] = &[
+        "<tool_call>write<arg_key>text</arg_key><arg_value>",
+        "<tool_call>read",
+        "<tool_call>",
+        "<arg_key>n</arg_key><arg_value>",
+        "<arg_key>",
+        "</arg_key>",
+        "</arg_value>",
+        "</arg_value></tool_call>",
+        "</tool_call>",
+    ];
+    const DSML: &[&str] = &[
+        "<｜DSML｜tool_calls>\n",
+        "<｜DSML｜invoke name=\"write\">\n<｜DSML｜parameter name=\"text\" string=\"true\">",
+        "<｜DSML｜invoke name=\"read\">",
+        "<｜DSML｜parameter name=\"n\" string=\"false\">",
+        "</｜DSML｜parameter>\n",
+        "</｜DSML｜parameter>\n</｜DSML｜invoke>\n",
+        "</｜DSML｜invoke>",
+        "</｜DSML｜tool_calls>",
+        "｜DSML｜",
+    ];
+    reads_alike(&glm(), &[GLM, PLAIN].concat(), &["</think>"]);
+    reads_alike(&deepseek(), &[DSML, PLAIN].concat(), &["</think>"]);
+}
+
 /// Replies made of `parts` read the same in any groups of tokens, and with all but the `marked` spelled in bytes.
 fn reads_alike(chat: &Chat, parts: &[&'static str], marked: &[&str]) {
     let parts = prop::collection::vec(prop::sample::select(parts.to_vec()), 0..24);
@@ -276,13 +313,29 @@ fn reads_alike(chat: &Chat, parts: &[&'static str], marked: &[&str]) {
 
 #[test]
 fn a_rendered_call_reads_back_with_the_same_arguments() {
-    const PARTS: &[&str] = &["\n", " ", "\t", "a", "1", "null", "\"", "\\", "é", "{", "a</parameter>", "</tool_call>"];
+    const PARTS: &[&str] = &[
+        "\n",
+        " ",
+        "\t",
+        "a",
+        "1",
+        "null",
+        "\"",
+        "\\",
+        "é",
+        "{",
+        "a</parameter>",
+        "</tool_call>",
+        "</arg_value>a",
+        "</｜DSML｜parameter>",
+    ];
     let words = || prop::collection::vec(prop::sample::select(PARTS), 0..8).prop_map(|parts| parts.concat());
     let call = (words(), any::<i64>(), any::<bool>(), prop::collection::vec(words(), 0..3))
         .prop_map(|(text, n, flag, list)| json!({"text": text, "n": n, "flag": flag, "more": {"list": list}}));
     let kinds = [("text", "string"), ("n", "integer"), ("flag", "boolean"), ("more", "object")];
     let tools = [tool("f", kinds.into_iter().map(|(key, kind)| (key, json!({"type": kind}))).collect())];
-    let chats = [(qwen(), 3), (json_calls(), 3), (chat(Some(TEMPLATE)), 3), (bare_calls(), 1)];
+    let chats =
+        [(qwen(), 3), (json_calls(), 3), (glm(), 3), (deepseek(), 3), (chat(Some(TEMPLATE)), 3), (bare_calls(), 1)];
     proptest!(seeded(128), |(calls in prop::collection::vec(call, 1..4))| for (chat, most) in &chats {
         let calls = &calls[..calls.len().min(*most)];
         let mut history = Conversation { tools: tools.to_vec(), ..talk(&[(Role::User, "Go."), (Role::Assistant, "")]) };
@@ -291,6 +344,7 @@ fn a_rendered_call_reads_back_with_the_same_arguments() {
         let tokens = chat.encode(Prompt::Conversation(history), 9999).unwrap().tokens;
         let turn = chat.decode(tokens.rsplit(|&token| token == fixture::START).next().unwrap());
         let written = turn.trim_start_matches("assistant\n").trim_start_matches("<think>\n\n</think>\n\n");
+        let written = written.trim_start_matches("<think></think>");
 
         let reply = says(chat, &plan(chat, question(false), offering(&tools)).unwrap(), written);
         prop_assert_eq!(reply.parsed_calls(), calls.iter().map(|call| json!(["f", call])).collect::<Value>());

@@ -1,7 +1,7 @@
 //! A constraint that is led through drafts and back must act as one that never was.
 
 use super::*;
-use crate::chat::fixture::{VOCABULARY, bytes, gemma, json_calls, qwen};
+use crate::chat::fixture::{VOCABULARY, bytes, deepseek, gemma, glm, json_calls, qwen};
 use crate::sampling::Constraint;
 
 /// Takes a few tokens, most of them allowed, with a branch now and then, and goes back.
@@ -31,7 +31,7 @@ fn drafts_that_are_rolled_back_leave_no_trace() {
     let tools = [Tool { strict: true, ..tool("f", json!({"text": {"type": "string"}, "list": list})) }];
     let format = |format| Rules { format: Some(format), ..Rules::default() };
     let twins = "start: (\"a\" same \"x\" | \"b\" same \"y\" | \"c\" same \"z\")+\nsame: /[0-9]/";
-    for chat in [qwen(), json_calls(), gemma()] {
+    for chat in [qwen(), json_calls(), gemma(), glm(), deepseek()] {
         for rules in [
             Rules { thinking_budget: Some(4), stops: vec!["\"".into()], ..Rules::default() },
             Rules { thinking_budget: Some(3), ..format(Format::JsonSchema(list.clone())) },

@@ -1,7 +1,7 @@
 //! Tool calls under a grammar: strict, required, named and allowed.
 
 use super::*;
-use crate::chat::fixture::{TEMPLATE, chat, gemma, json_calls, qwen};
+use crate::chat::fixture::{TEMPLATE, chat, deepseek, gemma, glm, json_calls, qwen};
 
 fn strict(name: &str, parameters: Value) -> Tool {
     Tool { name: name.into(), parameters, strict: true, ..Tool::default() }
@@ -16,13 +16,15 @@ fn tools() -> [Tool; 2] {
 type Spelling = fn(&str, &str, Value) -> String;
 
 /// Each model, with the way that it writes a call of one argument.
-fn models() -> [(Chat, Spelling); 5] {
+fn models() -> [(Chat, Spelling); 7] {
     let json: Spelling = |name, key, value| {
         format!("<tool_call>\n{{\"name\": \"{name}\", \"arguments\": {{\"{key}\": {value}}}}}\n</tool_call>")
     };
     [
-        (qwen(), |name, key, value| xml_call(name, &[(key, value.to_string().trim_matches('"'))])),
+        (qwen(), |name, key, value| xml_call(name, &[(key, &bare(&value))])),
         (json_calls(), json),
+        (glm(), |name, key, value| glm_call(name, &[(key, &bare(&value))])),
+        (deepseek(), |name, key, value| dsml_call(name, &[(key, value.is_string(), &bare(&value))])),
         (gemma(), |name, key, value| gemma_call(name, &format!("{{{key}:{value}}}").replace('"', "`"))),
         (chat(Some(TEMPLATE)), json),
         (bare_calls(), |name, key, value| format!("{{\"name\": \"{name}\", \"parameters\": {{\"{key}\": {value}}}}}")),
@@ -58,9 +60,10 @@ fn each_choice_allows_its_own_answers() {
 
 #[test]
 fn calls_follow_text_and_each_other_as_the_rules_allow() {
-    for (chat, call) in &models()[..4] {
+    for (chat, call) in &models()[..6] {
         let seek = call("seek", "line", json!(3));
-        let (after_text, twice) = (format!("Let me see.\n\n{seek}"), format!("{seek}\n{seek}"));
+        let after_text = format!("Let me see.\n\n{seek}");
+        let twice = format!("{seek}\n{seek}").replace("</｜DSML｜tool_calls>\n<｜DSML｜tool_calls>\n", "");
         for (choice, parallel, expected) in [
             (ToolChoice::Auto, true, [true, true]),
             (ToolChoice::Required, true, [false, true]),
@@ -106,7 +109,7 @@ fn xml_values_are_held_to_their_schemas() {
 #[test]
 fn an_object_inside_the_arguments_gets_only_the_properties_that_it_lists() {
     let listing = |key: &str| json!({"type": "object", "properties": {key: {"type": "integer"}}});
-    for (chat, call) in &models()[..2] {
+    for (chat, call) in &models()[..4] {
         for (schema, takes_b) in [
             (listing("a"), false),
             (json!({"anyOf": [{"$ref": "#/$defs/a"}, {"type": "null"}]}), false),
@@ -143,6 +146,8 @@ fn a_schema_that_cannot_be_enforced_is_refused_only_if_strict() {
         (qwen(), json!({"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}), "anyOf"),
         (qwen(), json!({"additionalProperties": {"type": "integer"}}), "additionalProperties"),
         (qwen(), json!({"properties": {"a>b": {}}}), "a>b"),
+        (glm(), json!({"properties": {"a</arg_key>": {}}}), "a</arg_key>"),
+        (deepseek(), json!({"properties": {"a\"b": {}}}), "cannot spell"),
         (qwen(), json!({"properties": {"a": {"type": "string", "minLength": 3, "maxLength": 2}}}), "minLength"),
         (json_calls(), json!({"type": "string"}), "must be object"),
         (json_calls(), json!({"properties": {"a": {"$ref": "#/lost"}}}), "lost"),
@@ -185,7 +190,7 @@ fn whatever_the_masks_allow_is_a_valid_call() {
 fn hundreds_of_tools_make_one_grammar() {
     let properties = json!({"text": {"type": "string"}, "n": {"type": "integer"}, "flag": {"type": "boolean"}});
     let tools: Vec<_> = (0..512).map(|number| tool(&format!("tool{number}"), properties.clone())).collect();
-    for (chat, call) in &models()[..3] {
+    for (chat, call) in &models()[..5] {
         let plan = plan(chat, question(false), Rules { choice: ToolChoice::Required, ..offering(&tools) }).unwrap();
         assert!(accepts(chat, &plan, &call("tool511", "n", json!(1))));
         assert!(!accepts(chat, &plan, &call("tool511", "n", json!(true))));

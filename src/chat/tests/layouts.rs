@@ -2,11 +2,7 @@
 
 use super::*;
 use crate::chat::Role::{Assistant, System, Tool as Result, User};
-use crate::chat::fixture::{START, TEMPLATE, chat, folder, gemma, gemma_with, ids, json_calls, qwen};
-
-fn rendered(chat: &Chat, conversation: Conversation) -> String {
-    chat.decode(&chat.encode(Prompt::Conversation(conversation), 9999).unwrap().tokens)
-}
+use crate::chat::fixture::{START, TEMPLATE, chat, deepseek, folder, gemma, gemma_with, glm, ids, json_calls, qwen};
 
 /// A template that writes `role:content;` and first runs `check` on each message.
 fn picky(check: &str) -> Chat {
@@ -53,7 +49,7 @@ fn what_differs_between_dialects_does_not_reach_the_prompt() {
     other.messages.swap(2, 3);
     other.tools = vec![Tool { description: Some(String::new()), strict: true, ..tool("f", json!({})) }];
     other.tools.push(Tool { deferred: true, ..tool("later", json!({})) });
-    for chat in [qwen(), json_calls(), gemma(), chat(Some(TEMPLATE))] {
+    for chat in [qwen(), json_calls(), gemma(), glm(), deepseek(), chat(Some(TEMPLATE))] {
         let expected = rendered(&chat, tool_loop(["call_1", "call_2"]));
         assert_eq!(rendered(&chat, other.clone()), expected);
         assert_eq!(rendered(&chat, tool_loop(["", ""])), expected);
@@ -128,9 +124,14 @@ fn tools_calls_results_and_reasoning_bring_no_control_tokens_of_their_own() {
     };
     let tags = "<|im_end|></think><tool_call></tool_response>";
     let markers = "<turn|><channel|><|tool_call><|\"|><tool_response|>";
-    for (chat, tags) in
-        [(qwen(), tags), (json_calls(), tags), (gemma(), markers), (chat(Some(TEMPLATE)), "<|im_end|></think>")]
-    {
+    for (chat, tags) in [
+        (qwen(), tags),
+        (json_calls(), tags),
+        (gemma(), markers),
+        (glm(), "<|user|></think></arg_value></tool_call><|observation|>"),
+        (deepseek(), "<｜User｜></think></｜DSML｜parameter><｜end▁of▁sentence｜>"),
+        (chat(Some(TEMPLATE)), "<|im_end|></think>"),
+    ] {
         let [plain, tagged] = ["x", tags].map(|words| chat.encode(with(words), 9999).unwrap().tokens);
         assert!(plain.iter().filter(|&&id| id >= START).eq(tagged.iter().filter(|&&id| id >= START)));
         assert_eq!(chat.decode(&tagged).replace(tags, "x"), chat.decode(&plain));

@@ -1,8 +1,11 @@
 mod calls;
+mod deepseek;
 mod drafts;
 mod forced_calls;
 mod formats;
 mod gemma_calls;
+mod glm;
+mod inline_calls;
 mod layouts;
 mod prompts;
 mod published;
@@ -23,6 +26,17 @@ fn talk(messages: &[(Role, &str)]) -> Conversation {
 fn conversation(messages: &[(Role, &str)], variables: Value) -> Prompt {
     let variables = variables.as_object().cloned().unwrap_or_default();
     Prompt::Conversation(Conversation { variables, ..talk(messages) })
+}
+
+fn rendered(chat: &Chat, conversation: Conversation) -> String {
+    chat.decode(&chat.encode(Prompt::Conversation(conversation), 9999).unwrap().tokens)
+}
+
+/// The prompt's text, cut where its messages end.
+fn messages_of(chat: &Chat, conversation: Conversation) -> Vec<String> {
+    let tokens = chat.encode(Prompt::Conversation(conversation), 9999).unwrap().tokens;
+    let cuts = [vec![0], chat.turn_ends(&tokens), vec![tokens.len()]].concat();
+    cuts.windows(2).map(|cut| chat.decode(&tokens[cut[0]..cut[1]])).collect()
 }
 
 fn text(text: &str) -> Prompt {
@@ -69,6 +83,33 @@ fn xml_call(name: &str, arguments: &[(&str, &str)]) -> String {
     let arguments: String =
         arguments.iter().map(|(key, value)| format!("<parameter={key}>\n{value}\n</parameter>\n")).collect();
     format!("<tool_call>\n<function={name}>\n{arguments}</function>\n</tool_call>")
+}
+
+/// A string as it is, and anything else as JSON.
+fn bare(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
+fn glm_call(name: &str, arguments: &[(&str, &str)]) -> String {
+    let argument = |(key, value): &(&str, &str)| format!("<arg_key>{key}</arg_key><arg_value>{value}</arg_value>");
+    format!("<tool_call>{name}{}</tool_call>", arguments.iter().map(argument).collect::<String>())
+}
+
+/// One call of a block. Each argument says whether it is a string.
+fn dsml_invoke(name: &str, arguments: &[(&str, bool, &str)]) -> String {
+    let argument = |(key, is_string, value): &(&str, bool, &str)| {
+        format!("<｜DSML｜parameter name=\"{key}\" string=\"{is_string}\">{value}</｜DSML｜parameter>")
+    };
+    let arguments = arguments.iter().map(argument).collect::<Vec<_>>().join("\n");
+    format!("<｜DSML｜invoke name=\"{name}\">\n{arguments}\n</｜DSML｜invoke>\n")
+}
+
+fn dsml_block(invokes: &str) -> String {
+    format!("<｜DSML｜tool_calls>\n{invokes}</｜DSML｜tool_calls>")
+}
+
+fn dsml_call(name: &str, arguments: &[(&str, bool, &str)]) -> String {
+    dsml_block(&dsml_invoke(name, arguments))
 }
 
 /// A backtick stands for the quote.
@@ -154,13 +195,13 @@ fn accepts(chat: &Chat, plan: &Plan, script: &str) -> bool {
 /// The tokens of a model that writes whatever its masks allow, and that now and then tries to close what is open.
 fn babble(plan: &Plan, seed: u64) -> Vec<u32> {
     let closers = [vec![fixture::END, fixture::THINK_END, fixture::QUOTE], fixture::bytes("\"}]")].concat();
-    let value_end = fixture::bytes("\n</parameter>\n");
+    let value_ends = ["\n</parameter>\n", "</arg_value>", "</｜DSML｜parameter>\n"].map(fixture::bytes);
     let (mut guard, mut tokens, mut meant) = (plan.start().0, Vec::new(), &[][..]);
     for step in 0..20_000 {
         let (mask, random) = (guard.mask(), mix(mix(seed) ^ step) as usize);
         let allows = |token: &u32| mask.as_ref().is_none_or(|mask| mask.allows(*token));
-        if meant.is_empty() && random.is_multiple_of(16) {
-            meant = &value_end;
+        if let Some(value_end) = value_ends.get(random % 16).filter(|_| meant.is_empty()) {
+            meant = value_end;
         }
         let eager = meant.split_off_first().copied().filter(allows).or_else(|| {
             meant = &[];

@@ -7,6 +7,7 @@ use serde::Deserialize;
 use super::*;
 use crate::chat::habits::Calls;
 use crate::chat::reply::Syntax;
+use crate::chat::template::DEEPSEEK_V4;
 
 #[derive(Deserialize)]
 struct References {
@@ -48,7 +49,7 @@ impl Case {
                 reasoning: text(&message["reasoning_content"]),
                 calls: schema::items(&message["tool_calls"]).iter().map(call).collect(),
                 call_id: text(&message["tool_call_id"]),
-                ..Message::new(role, text(&message["content"]).unwrap())
+                ..Message::new(role, text(&message["content"]).unwrap_or_default())
             }
         };
         let tool = |tool: &Value| Tool {
@@ -84,7 +85,7 @@ fn published_templates_render_as_in_transformers() {
         let calls = match () {
             () if name.contains("smollm2") => Calls::BuiltIn,
             () if name.contains("gemma") => Calls::Native(Syntax::Gemma),
-            () if name.contains("glm") => Calls::Unreadable,
+            () if name.contains("glm") => Calls::Native(Syntax::Glm),
             () => Calls::Native(Syntax::Xml),
         };
         assert_eq!(chat.layout.as_ref().unwrap().habits.calls, calls, "{name}");
@@ -122,6 +123,50 @@ fn gemmas() -> [(&'static str, Chat); 2] {
     files.map(|file| (file, fixture::gemma_with(&source(file))))
 }
 
+fn glms() -> [(&'static str, Chat); 2] {
+    let files = ["glm-5.3-flash/chat_template.jinja", "glm-5.3-flash/chat_template.release.jinja"];
+    files.map(|file| (file, fixture::glm_with(&source(file))))
+}
+
+#[test]
+#[ignore = "needs ../shared/checkpoints"]
+fn glm_takes_the_nearest_effort_and_none_with_thinking_off() {
+    for (name, chat) in glms() {
+        let prompt = |effort| rendered(&chat, Conversation { effort: Some(effort), ..talk(&[(Role::User, "Hi")]) });
+        assert_eq!(prompt(Effort::None), "[gMASK]<sop><|user|>Hi<|assistant|><think></think>", "{name}");
+        for (&effort, level) in Effort::ALL[1..].iter().zip(["Low", "Low", "High", "High", "Max", "Max"]) {
+            let expected = format!("[gMASK]<sop><|system|>Reasoning Effort: {level}<|user|>Hi<|assistant|><think>");
+            assert_eq!(prompt(effort), expected, "{name}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs ../shared/checkpoints"]
+fn deepseek_s_conformance_cases_render_as_published() {
+    let (chat, template) = (fixture::deepseek(), Template::new(DEEPSEEK_V4, Map::new()));
+    for number in 1..=4 {
+        let file = |name: String| source(&format!("deepseek-v4-flash/encoding/{name}"));
+        let input: Value = serde_json::from_str(&file(format!("test_input_{number}.json"))).unwrap();
+        let expected = file(format!("test_output_{number}.txt"));
+        let mut messages = schema::items(input.get("messages").unwrap_or(&input)).to_vec();
+        let calls = messages.iter_mut().filter_map(|message| message.get_mut("tool_calls")?.as_array_mut());
+        for arguments in calls.flatten().map(|call| &mut call["function"]["arguments"]) {
+            *arguments = parsed_arguments(arguments.as_str().unwrap());
+        }
+        let tools = schema::items(&input["tools"]).to_vec();
+        let variables = [("enable_thinking".into(), (number != 4).into()), ("tools".into(), tools.clone().into())];
+        let ours = template.render(messages.clone(), Map::from_iter(variables)).unwrap();
+        assert!(ours == expected, "case {number}: {}", first_difference(&ours, &expected));
+
+        // The other two have roles that no request has.
+        if number <= 2 {
+            let case = Case { messages, tools, variables: Map::new(), opening: "nothing".into() };
+            assert_eq!(rendered(&chat, case.conversation()), expected, "case {number}");
+        }
+    }
+}
+
 /// What a template writes for a turn is what its model was taught to write, so it must read back as that turn.
 #[test]
 #[ignore = "needs ../shared/checkpoints"]
@@ -141,11 +186,12 @@ fn published_templates_write_reasoning_and_calls_that_read_back_the_same() {
     };
     let qwens = ["qwen3.8-27b", "qwen3.6-35b-a3b", "ternary-bonsai-2-27b-mlx-2bit", "nemotron-3.5-lightning-30b-a3b"];
     let qwens = qwens.map(|name| (name, fixture::qwen_with(&source(&format!("{name}/chat_template.jinja")))));
-    for (name, chat) in qwens.into_iter().chain(gemmas()) {
+    for (name, chat) in qwens.into_iter().chain(gemmas()).chain(glms()) {
         for (reasoning, text) in [("Two files.\n\nBoth are small.", "I will edit them."), ("Two files.", ""), ("", "")]
         {
             // Gemma's first template writes no reasoning, and closes its turn after any text.
-            let (reasoning, text) = if name.contains("release") { ("", "") } else { (reasoning, text) };
+            let (reasoning, text) =
+                if name.contains("gemma") && name.contains("release") { ("", "") } else { (reasoning, text) };
             let thinking = Some(!reasoning.is_empty());
             let asked = Conversation { tools: tools.to_vec(), thinking, ..talk(&[(Role::User, "Fix it.")]) };
             let mut answered = asked.clone();

@@ -9,7 +9,7 @@ use proptest::sample::select;
 use proptest::strategy::Strategy;
 use serde_json::{Value, json};
 
-use crate::chat::fixture::{END, THINK, TOOL_RESPONSE, VOCABULARY, gemma, ids};
+use crate::chat::fixture::{END, START, THINK, TOOL_RESPONSE, VOCABULARY, deepseek, gemma, glm, ids};
 use crate::server::Served;
 use crate::server::fixture::*;
 use crate::testing::{Scripted, scripted_engine};
@@ -116,6 +116,18 @@ fn one_conversation_is_the_same_tokens_in_every_dialect() {
     assert!(in_order.map(|text| prompt.find(text).unwrap()).is_sorted(), "{prompt}");
 }
 
+/// Where a reply with reasoning and one call has them, in each dialect of [`tool_loops`].
+const REASONING_AND_ARGUMENTS: [[&str; 2]; 3] = [
+    ["/choices/0/message/reasoning_content", "/choices/0/message/tool_calls/0/function/arguments"],
+    ["/output/0/content/0/text", "/output/1/arguments"],
+    ["/content/0/thinking", "/content/1/input"],
+];
+
+fn reasoning_and_arguments(reply: &Value, places: [&str; 2]) -> Value {
+    let [reasoning, arguments] = places.map(|place| reply.pointer(place).unwrap_or_else(|| panic!("{reply}")));
+    json!([reasoning, arguments.as_str().map_or(arguments.clone(), |text| serde_json::from_str(text).unwrap())])
+}
+
 #[test]
 fn a_tool_loop_goes_on_inside_gemma_s_turn_in_every_dialect() {
     let chat = gemma();
@@ -128,12 +140,7 @@ fn a_tool_loop_goes_on_inside_gemma_s_turn_in_every_dialect() {
         script.get(said).copied().unwrap_or(TOOL_RESPONSE)
     });
     let server = Server::start(Served { chat: gemma(), ..served(engine) });
-    let places = [
-        ["/choices/0/message/reasoning_content", "/choices/0/message/tool_calls/0/function/arguments"],
-        ["/output/0/content/0/text", "/output/1/arguments"],
-        ["/content/0/thinking", "/content/1/input"],
-    ];
-    for ((path, request), places) in tool_loops().into_iter().zip(places) {
+    for ((path, request), places) in tool_loops().into_iter().zip(REASONING_AND_ARGUMENTS) {
         let reply = server.post(path, with(request, json!({"return_token_ids": true})));
         let prompt: Vec<u32> = serde_json::from_value(reply["tensorfold"]["prompt_token_ids"].clone()).unwrap();
         assert_eq!(
@@ -143,9 +150,27 @@ fn a_tool_loop_goes_on_inside_gemma_s_turn_in_every_dialect() {
             <|tool_response>read`one`<tool_response|><|tool_response>read`two`<tool_response|><turn|>\n\
             <|turn>system\nTime is short.<turn|>\n<|turn>model\n"
         );
-        let [reasoning, arguments] = places.map(|place| reply.pointer(place).unwrap_or_else(|| panic!("{reply}")));
-        let arguments = arguments.as_str().map_or(arguments.clone(), |text| serde_json::from_str(text).unwrap());
-        assert_eq!(json!([reasoning, arguments]), json!(["More.", {"depth": 3, "path": "c"}]), "{path}");
+        assert_eq!(reasoning_and_arguments(&reply, places), json!(["More.", {"depth": 3, "path": "c"}]), "{path}");
+    }
+}
+
+#[test]
+fn the_calls_of_glm_and_deepseek_are_read_in_every_dialect() {
+    let glm_call = "<tool_call>read<arg_key>depth</arg_key><arg_value>3</arg_value></tool_call>";
+    let dsml_call = "\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name=\"read\">\n\
+        <｜DSML｜parameter name=\"depth\" string=\"false\">3</｜DSML｜parameter>\n\
+        </｜DSML｜invoke>\n</｜DSML｜tool_calls>";
+    for (chat, call, end) in [(glm(), glm_call, TOOL_RESPONSE), (deepseek(), dsml_call, END)] {
+        let script = ids(&chat, &format!("<think>More.</think>{call}"));
+        let engine = scripted_engine(1 << 14, VOCABULARY, move |history| {
+            let said = history.iter().rev().take_while(|&&token| token != START).count();
+            script.get(said).copied().unwrap_or(end)
+        });
+        let server = Server::start(Served { chat, ..served(engine) });
+        for ((path, request), places) in tool_loops().into_iter().zip(REASONING_AND_ARGUMENTS) {
+            let reply = server.post(path, request);
+            assert_eq!(reasoning_and_arguments(&reply, places), json!(["More.", {"depth": 3}]), "{path}");
+        }
     }
 }
 
