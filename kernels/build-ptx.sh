@@ -41,9 +41,9 @@ generate() {
 export -f generate
 
 for arch in sm_80 sm_90a; do
-    echo "$arch portable portable"
-    echo "$arch attention attention"
-    echo "$arch packed packed"
+    for module in portable attention packed braided; do
+        echo "$arch $module $module"
+    done
     for format in Bf16 F16 F32 {Affine,Planes}{4,8}{,Wide} Float{4,8} Trellis{Halves,Bytes}; do
         echo "$arch matmul_${format,,} matmul -DFORMAT=$format"
     done

@@ -131,3 +131,16 @@ pub fn variant(changes: Value, files: bool) -> TempDir {
     std::fs::write(dir.path().join("config.json"), config.to_string()).unwrap();
     dir
 }
+
+pub fn fixture(name: &str) -> String {
+    format!("{}/tests/fixtures/{name}", env!("CARGO_MANIFEST_DIR"))
+}
+
+/// A fixture's config with one value changed, and no weights.
+pub fn changed(name: &str, pointer: &str, value: Value) -> TempDir {
+    let mut config: Value = serde_json::from_slice(&std::fs::read(fixture(name) + "/config.json").unwrap()).unwrap();
+    *config.pointer_mut(pointer).unwrap() = value;
+    let dir = TempDir::new().unwrap();
+    std::fs::write(dir.path().join("config.json"), config.to_string()).unwrap();
+    dir
+}

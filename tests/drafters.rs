@@ -1,22 +1,8 @@
 //! Which drafter the flags choose, and which are refused.
 
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
 use crate::binary::*;
-
-fn fixture(name: &str) -> String {
-    format!("{}/tests/fixtures/{name}", env!("CARGO_MANIFEST_DIR"))
-}
-
-/// A drafter's config with one value changed, and no weights.
-fn changed(name: &str, pointer: &str, value: Value) -> TempDir {
-    let mut config: Value = serde_json::from_slice(&std::fs::read(fixture(name) + "/config.json").unwrap()).unwrap();
-    *config.pointer_mut(pointer).unwrap() = value;
-    let dir = TempDir::new().unwrap();
-    std::fs::write(dir.path().join("config.json"), config.to_string()).unwrap();
-    dir
-}
 
 #[test]
 fn the_flags_choose_a_drafter_and_none_changes_the_reply() {
@@ -82,6 +68,15 @@ fn a_drafter_runs_through_a_rotated_table_and_head() {
     (config["num_target_layers"], config["dflash_config"]["target_layer_ids"]) = (json!(2), json!([0]));
     std::fs::write(path, config.to_string()).unwrap();
     let mut command = tensorfold(&["bench", &fixture("bonsai"), "--random-weights", "--json", "--drafter"]);
+    command.arg(drafter.path()).args(SMALL_CPU).args(["--rows", "4", "--context", "70"]);
+    let report: Value = serde_json::from_str(&stdout_of(&mut command)).unwrap();
+    assert!(report["rounds"][0]["proposal_ms"].as_f64() > Some(0.0), "{report}");
+}
+
+#[test]
+fn dflash2_drafts_for_a_model_with_several_streams() {
+    let drafter = changed("trained-dflash2", "/hidden_size", json!(64));
+    let mut command = tensorfold(&["bench", &fixture("glm5_next"), "--random-weights", "--json", "--drafter"]);
     command.arg(drafter.path()).args(SMALL_CPU).args(["--rows", "4", "--context", "70"]);
     let report: Value = serde_json::from_str(&stdout_of(&mut command)).unwrap();
     assert!(report["rounds"][0]["proposal_ms"].as_f64() > Some(0.0), "{report}");

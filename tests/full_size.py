@@ -37,7 +37,7 @@ def entries(table: Path) -> Iterator[Entry]:
             times, dtype, shape = fields
             indices = (index for index in count() if ("{G}" if index % 4 == 3 else "{A}") not in name)
             for index in islice(indices, int(times)):
-                yield name.format(**dict.fromkeys("LGAB", index)), dtype, json.loads(shape)
+                yield name.format(**dict.fromkeys("LGABS", index)), dtype, json.loads(shape)
 
 
 def values(entry: Entry, shapes: dict[str, list[int]], group: int) -> torch.Tensor:

@@ -5,4 +5,5 @@ mod clients;
 mod conversations;
 mod drafters;
 mod hub;
+mod on_disk;
 mod serve;

@@ -124,7 +124,7 @@ template <u32 DIM, class Feed> struct Attention : Tile<DIM> {
                 UNROLL for (u32 n = 0; n < COLUMNS / 8; n++) sums[n][2 * r] *= shrink, sums[n][2 * r + 1] *= shrink;
             }
 
-            const u32 values = shared_address(stage) + Tile<DIM>::BYTES + 2 * first_column();
+            const u32 values = shared_address(stage) + (KEYS_ARE_VALUES ? 0 : Tile<DIM>::BYTES) + 2 * first_column();
             UNROLL for (u32 k = 0; k < KEYS / 16; k++) {
                 const u32 *early = masses[2 * k], *late = masses[2 * k + 1];
                 UNROLL for (u32 n = 0; n < COLUMNS / 8; n += 2) {
@@ -182,10 +182,10 @@ template <u32 DIM, class Feed> struct Attention : Tile<DIM> {
 
         const Source source{args.state, tables, span, head, memory};
         if (first_task) {
-            // The L2 cache is coherent, so it may be warmed even with slots that are about to be written.
-            ROLLED for (u32 start = span.start; start < min(span.end, span.start + 2 * KEYS); start += KEYS) {
-                Feed::warm(source, start);
-            }
+            // The L2 cache is coherent, so it may be warmed even with slots that are about to be written. A list may
+            // not be read yet.
+            const u32 end = span.direct > 0 ? min(span.end, span.start + 2 * KEYS) : 0;
+            ROLLED for (u32 start = span.start; start < end; start += KEYS) Feed::warm(source, start);
             await_inputs();
         }
 

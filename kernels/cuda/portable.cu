@@ -7,7 +7,9 @@
 #include "../portable/softmax.h"
 
 #include "../portable/bf16.h"
+#include "../portable/columns.h"
 #include "../portable/hadamard.h"
+#include "../portable/stripe.h"
 
 #include "../portable/attached.h"
 #include "../portable/bandwidth.h"

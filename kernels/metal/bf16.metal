@@ -15,5 +15,6 @@ struct Entry {
 };
 
 INLINE Entry entry_at(State state, u32 address, u32 head) {
-    return Entry{(DEVICE const uint2*)key_at(state, address, head), PAGE_SLOTS * state.head_dim / 4};
+    const u32 to_value = KEYS_ARE_VALUES ? 0 : PAGE_SLOTS * state.head_dim / 4;
+    return Entry{(DEVICE const uint2*)key_at(state, address, head), to_value};
 }

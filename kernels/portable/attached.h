@@ -2,26 +2,6 @@
 // One thread for four columns of a row.
 #pragma once
 
-// Some columns of any buffer: f32 rows if `wide.slices` is not zero, and otherwise an activation from `offset` on.
-struct Columns {
-    Projection wide;
-    Activation narrow;
-    u32 offset;
-};
-
-INLINE Quad read_columns(Columns from, u32 row, u32 column) {
-    if (from.wide.slices > 0) return read_projection(from.wide, row, column);
-    return widened(*activation_at(from.narrow, row, from.offset + column));
-}
-
-INLINE void write_columns(Columns to, u32 row, u32 column, Quad values) {
-    if (to.wide.slices > 0) {
-        *(DEVICE Quad*)(to.wide.values + u64(row) * to.wide.row_stride + column) = values;
-    } else {
-        *activation_at(to.narrow, row, to.offset + column) = rounded(values);
-    }
-}
-
 #define ATTACHED_THREADS 256u
 
 struct CopyArgs {

@@ -3,6 +3,7 @@
 
 // A row with a value of this magnitude is faulty.
 #define VALUE_LIMIT 3e38f
+#define KEYS_ARE_VALUES false
 
 // The value lies `PAGE_SLOTS * head_dim` further on.
 INLINE DEVICE u16* key_at(State state, u32 address, u32 head) {

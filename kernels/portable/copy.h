@@ -1,4 +1,4 @@
-// Copies the rows that want an output into the head's buffers.
+// Plain copies: of the rows that want an output into the head's buffers, and of an expert's weights into its slot.
 #pragma once
 
 struct GatherStreamArgs {
@@ -33,4 +33,18 @@ KERNEL(gather_activation, GatherActivationArgs, GATHER_THREADS) {
     const u32 source = requesting_row(args.pass, at.row);
     await_inputs();
     *activation_at(args.to, at.row, column) = *activation_at(args.from, source, column);
+}
+
+// Runs that lie one after another go `stride` apart. Both count quads.
+struct ScatterArgs {
+    DEVICE const Quad* from;
+    DEVICE Quad* to;
+    u32 run, stride;
+};
+
+KERNEL(scatter_runs, ScatterArgs, GATHER_THREADS) {
+    const u32 index = at.part * GATHER_THREADS + at.thread_id;
+    if (index >= args.run) return;
+    await_inputs();
+    args.to[u64(at.row) * args.stride + index] = args.from[u64(at.row) * args.run + index];
 }

@@ -1,4 +1,4 @@
-// The gated delta rule and Mamba-2's, which share all but a step's arithmetic.
+// The gated delta rule, Kimi's and Mamba-2's, which share all but a step's arithmetic.
 //
 // A block holds 32 values of one head of one sequence in registers, and takes the plan's steps in order: the drafts to
 // replay, the settled rows, and then the new drafts. Every step is the same arithmetic.
@@ -26,11 +26,15 @@ struct DeltaArgs {
     DEVICE const float* biases;
     // As [home][block][quad][thread].
     DEVICE Quad* state;
-    // For each draft: its unit keys, its values, and each head's rates in a quad.
+    // For each draft: its unit keys, its values, each head's rates in a quad, and Kimi's decays.
     DEVICE float* kept;
     DEVICE float* out;
     u32 key_heads, value_heads, value_dim;
+    // The least logarithm of one of Kimi's decays. It has those, and biases, for each dimension of a key.
+    float floor;
 };
+
+enum Rule { DELTA, KIMI, MAMBA };
 
 #define DELTA_THREADS 128u
 #define DELTA_VALUES 32u
@@ -40,8 +44,9 @@ struct DeltaArgs {
 #define DELTA_TILE (DELTA_THREADS / KEY_LANES)
 #define DELTA_LEVELS 8u
 
-template <u32 DIM> struct Staged {
-    Quad query[DIM / 4], key[DIM / 4], value[DELTA_VALUES / 4];
+template <u32 DIM, Rule RULE> struct Staged {
+    // Kimi's decays follow its key.
+    Quad query[DIM / 4], key[(RULE == KIMI ? 2 : 1) * DIM / 4], value[DELTA_VALUES / 4];
     Step step;
     float alpha, beta;
 };
@@ -73,49 +78,58 @@ struct Head {
     float bias, rate, skip;
 };
 
-template <u32 DIM, bool MAMBA> INLINE Head head_of(ARGUMENT const DeltaArgs& args, Place at) {
+template <u32 DIM, Rule RULE> INLINE Head head_of(ARGUMENT const DeltaArgs& args, Place at) {
     const u32 first = at.part * DELTA_VALUES, index = first / args.value_dim, own = at.thread_id % KEY_LANES * 4;
     const u32 group = args.value_heads / args.key_heads, key_head = index / group;
     const bool opens = first == index * args.value_dim;
     return Head{index, key_head * DIM + own, first + own, opens, opens && index == key_head * group,
-                args.biases[index], exact_exp(args.log_rates[index]), MAMBA ? args.skips[index] : 0.0f};
+                args.biases[index], exact_exp(args.log_rates[index]), RULE == MAMBA ? args.skips[index] : 0.0f};
 }
 
 // A head's decay and write strength for one row.
-template <bool MAMBA> INLINE Quad rates_of(ARGUMENT const DeltaArgs& args, u32 row, Head head) {
-    const float beta = MAMBA ? 0.0f : read_value(args.beta, row, head.index);
+template <Rule RULE> INLINE Quad rates_of(ARGUMENT const DeltaArgs& args, u32 row, Head head) {
+    const float beta = RULE == MAMBA ? 0.0f : read_value(args.beta, row, head.index);
+    if (RULE == KIMI) return Quad{{1.0f, sigmoid(beta), 0.0f, 0.0f}};
     const float decay = read_value(args.decay, row, head.index) + head.bias;
-    // Written so that a NaN passes through.
-    const float power = exact_exp(decay), softplus = decay <= 20.0f ? exact_ln(1.0f + power) : decay;
-    // Adding 1 would round most of so small a step away.
-    const float step = decay < -5.0f ? power * fma(power, -0.5f, 1.0f) : softplus;
-    return Quad{{exact_exp(-head.rate * softplus), MAMBA ? step : sigmoid(beta), 0.0f, 0.0f}};
+    const float alpha = exact_exp(-head.rate * coarse_softplus(decay));
+    return Quad{{alpha, RULE == MAMBA ? softplus(decay) : sigmoid(beta), 0.0f, 0.0f}};
+}
+
+// Kimi's decays for four dimensions of one row.
+INLINE Quad decays_of(ARGUMENT const DeltaArgs& args, u32 row, u32 column, Head head) {
+    Quad x = read_projection(args.decay, row, column);
+    const Quad bias = load_quad(args.biases + column);
+    UNROLL for (u32 i = 0; i < 4; i++) x.v[i] = exact_exp(args.floor * sigmoid(head.rate * (x.v[i] + bias.v[i])));
+    return x;
 }
 
 // Where a lane's part of a step lies. A kept draft has no query, and its key stands in.
 struct StepInputs {
-    DEVICE float *query, *key, *value, *rates;
+    DEVICE float *query, *key, *value, *rates, *decays;
 };
 
-template <u32 DIM> INLINE StepInputs kept_inputs(ARGUMENT const DeltaArgs& args, Head head, u32 draft) {
+template <u32 DIM, Rule RULE> INLINE StepInputs kept_inputs(ARGUMENT const DeltaArgs& args, Head head, u32 draft) {
     const u32 keys = args.key_heads * DIM, values = args.value_heads * args.value_dim;
-    DEVICE float* kept = args.kept + u64(draft) * (keys + values + 4 * args.value_heads);
+    const u32 common = keys + values + 4 * args.value_heads;
+    DEVICE float* kept = args.kept + u64(draft) * (common + (RULE == KIMI ? keys : 0));
     DEVICE float* key = kept + head.key;
-    return StepInputs{key, key, kept + keys + head.value, kept + keys + values + 4 * head.index};
+    return StepInputs{key, key, kept + keys + head.value, kept + keys + values + 4 * head.index, key + common};
 }
 
-template <u32 DIM, bool MAMBA> INLINE StepInputs inputs_of(ARGUMENT const DeltaArgs& args, Head head, u32 source) {
-    if (source >> SOURCE_SHIFT == FROM_KEPT) return kept_inputs<DIM>(args, head, source & SOURCE_INDEX);
+template <u32 DIM, Rule RULE> INLINE StepInputs inputs_of(ARGUMENT const DeltaArgs& args, Head head, u32 source) {
+    if (source >> SOURCE_SHIFT == FROM_KEPT) return kept_inputs<DIM, RULE>(args, head, source & SOURCE_INDEX);
     const u32 keys = args.key_heads * DIM, values = args.value_heads * args.value_dim;
     DEVICE float* row = args.input + u64(source) * (2 * keys + values);
-    DEVICE float* key = row + (MAMBA ? values : keys) + head.key;
-    return StepInputs{MAMBA ? key + keys : key - keys, key, row + (MAMBA ? 0 : 2 * keys) + head.value, nullptr};
+    DEVICE float* key = row + (RULE == MAMBA ? values : keys) + head.key;
+    DEVICE float* value = row + (RULE == MAMBA ? 0 : 2 * keys) + head.value;
+    return StepInputs{RULE == MAMBA ? key + keys : key - keys, key, value, nullptr, nullptr};
 }
 
 // Stages a step, and keeps it if it is a draft. A warp takes four at once, and drops those that are not `wanted`.
-template <u32 DIM, bool MAMBA>
-INLINE void stage(ARGUMENT const DeltaArgs& args, Place at, Head head, Step step, bool wanted, LOCAL Staged<DIM>& to) {
-    const StepInputs from = inputs_of<DIM, MAMBA>(args, head, step.source);
+template <u32 DIM, Rule RULE>
+INLINE void stage(ARGUMENT const DeltaArgs& args, Place at, Head head, Step step, bool wanted,
+                  LOCAL Staged<DIM, RULE>& to) {
+    const StepInputs from = inputs_of<DIM, RULE>(args, head, step.source);
     const u32 key_lane = at.thread_id % KEY_LANES;
     const bool replayed = step.source >> SOURCE_SHIFT == FROM_KEPT;
 
@@ -123,8 +137,8 @@ INLINE void stage(ARGUMENT const DeltaArgs& args, Place at, Head head, Step step
     EACH_QUAD(q) query.of[q] = load_quad(from.query + 4 * KEY_LANES * q);
     EACH_QUAD(q) key.of[q] = load_quad(from.key + 4 * KEY_LANES * q);
     const Quad value = load_quad(from.value);
-    const Quad rates = replayed ? load_quad(from.rates) : rates_of<MAMBA>(args, step.source, head);
-    if (!MAMBA) {
+    const Quad rates = replayed ? load_quad(from.rates) : rates_of<RULE>(args, step.source, head);
+    if (RULE != MAMBA) {
         const float of_query = rescaling(query, 1.0f / sqrt(float(DIM))), of_key = rescaling(key, 1.0f);
         UNROLL for (u32 i = 0; i < DIM / KEY_LANES; i++) {
             query.of[i / 4].v[i % 4] *= of_query;
@@ -136,12 +150,24 @@ INLINE void stage(ARGUMENT const DeltaArgs& args, Place at, Head head, Step step
     EACH_QUAD(q) to.query[q * KEY_LANES + key_lane] = query.of[q], to.key[q * KEY_LANES + key_lane] = key.of[q];
     to.value[key_lane] = value;
     if (key_lane == 0) to.alpha = rates.v[0], to.beta = rates.v[1], to.step = step;
+    Share<DIM> decays = {};
+    if (RULE == KIMI) {
+        EACH_QUAD(q) {
+            const u32 offset = 4 * KEY_LANES * q;
+            decays.of[q] =
+                replayed ? load_quad(from.decays + offset) : decays_of(args, step.source, head.key + offset, head);
+            to.key[DIM / 4 + q * KEY_LANES + key_lane] = decays.of[q];
+        }
+    }
     if (step.keep == NONE) return;
-    const StepInputs kept = kept_inputs<DIM>(args, head, step.keep);
+    const StepInputs kept = kept_inputs<DIM, RULE>(args, head, step.keep);
     *(DEVICE Quad*)kept.value = value;
     if (head.keeps_rates && key_lane == 0) *(DEVICE Quad*)kept.rates = rates;
     if (!head.keeps_key) return;
     EACH_QUAD(q) *(DEVICE Quad*)(kept.key + 4 * KEY_LANES * q) = key.of[q];
+    if (RULE == KIMI) {
+        EACH_QUAD(q) *(DEVICE Quad*)(kept.decays + 4 * KEY_LANES * q) = decays.of[q];
+    }
 }
 
 // A lane's part of the product of one value's state with a key or a query.
@@ -167,17 +193,18 @@ struct Outputs {
     u32 source;
 
     // The first half of the lanes sums the first output, in the tree of `key_sum`. `column` is that of a lane's.
-    template <bool MAMBA> METHOD void write(DEVICE float* column, u32 stride, float skip, u32 key_lane) const {
+    template <Rule RULE> METHOD void write(DEVICE float* column, u32 stride, float skip, u32 key_lane) const {
         const bool later = key_lane >= KEY_LANES / 2;
         float sum = (later ? parts[1] : parts[0]) + shuffle_xor(later ? parts[0] : parts[1], KEY_LANES / 2);
         UNROLL for (u32 mask = KEY_LANES / 4; mask > 0; mask /= 2) sum += shuffle_xor(sum, mask);
         DEVICE float* place = column + u64(source & SOURCE_INDEX) * stride;
-        const float out = MAMBA ? fma(skip, value, sum) : sum;
+        const float out = RULE == MAMBA ? fma(skip, value, sum) : sum;
         if (source >> SOURCE_SHIFT == FROM_ROW && key_lane % (KEY_LANES / 2) == 0) *place = out;
     }
 };
 
-template <u32 DIM, bool MAMBA> INLINE void recur(ARGUMENT const DeltaArgs& args, Place at, LOCAL Staged<DIM>* tile) {
+template <u32 DIM, Rule RULE>
+INLINE void recur(ARGUMENT const DeltaArgs& args, Place at, LOCAL Staged<DIM, RULE>* tile) {
     constexpr u32 QUADS = DIM / 4 / KEY_LANES;
     static_assert(QUADS <= 4 && 2 * DELTA_TILE == DELTA_VALUES && 4 * KEY_LANES == DELTA_VALUES, "the lanes' shares");
     if (at.row >= args.plan->sequences) return;
@@ -193,7 +220,7 @@ template <u32 DIM, bool MAMBA> INLINE void recur(ARGUMENT const DeltaArgs& args,
     if (!course.fresh) {
         UNROLL for (u32 q = 0; q < 2 * QUADS; q++) state[q / QUADS].of[q % QUADS] = own[q * DELTA_THREADS];
     }
-    const Head head = head_of<DIM, MAMBA>(args, at);
+    const Head head = head_of<DIM, RULE>(args, at);
     Step upcoming = steps[min(team, course.steps - 1)];
     await_inputs();
 
@@ -204,10 +231,10 @@ template <u32 DIM, bool MAMBA> INLINE void recur(ARGUMENT const DeltaArgs& args,
         upcoming = steps[min(first + DELTA_TILE + team, course.steps - 1)];
         block_barrier();
         if (at.warp() * (LANES / KEY_LANES) < count) {
-            stage<DIM, MAMBA>(args, at, head, staged, team < count, tile[team]);
+            stage<DIM, RULE>(args, at, head, staged, team < count, tile[team]);
         }
         if (first + DELTA_TILE < course.steps) {
-            const StepInputs next = inputs_of<DIM, MAMBA>(args, head, upcoming.source);
+            const StepInputs next = inputs_of<DIM, RULE>(args, head, upcoming.source);
             warm_line(next.value);
             EACH_QUAD(q) warm_line(next.key + 4 * KEY_LANES * q), warm_line(next.query + 4 * KEY_LANES * q);
         }
@@ -222,30 +249,37 @@ template <u32 DIM, bool MAMBA> INLINE void recur(ARGUMENT const DeltaArgs& args,
                     UNROLL for (u32 v = 0; v < 2; v++) state[v] = levels[step.load - 1][v];
                 }
             }
-            LOCAL const Staged<DIM>& inputs = tile[s];
+            LOCAL const Staged<DIM, RULE>& inputs = tile[s];
             Share<DIM> key, query;
             EACH_QUAD(q) key.of[q] = inputs.key[q * KEY_LANES + key_lane];
             EACH_QUAD(q) query.of[q] = inputs.query[q * KEY_LANES + key_lane];
             const u32 source = step.source, save = step.save;
             step = tile[min(s + 1, count - 1)].step;
-            const float alpha = inputs.alpha;
+            const float alpha = RULE == KIMI ? 1.0f : inputs.alpha;
+            Share<DIM> before[2] = {state[0], state[1]};
+            if (RULE == KIMI) {
+                EACH_QUAD(q) {
+                    const Quad decays = inputs.key[DIM / 4 + q * KEY_LANES + key_lane];
+                    UNROLL for (u32 i = 0; i < 8; i++) before[i / 4].of[q].v[i % 4] *= decays.v[i % 4];
+                }
+            }
             float value[2], change[2];
             UNROLL for (u32 v = 0; v < 2; v++) value[v] = inputs.value[team / 2].v[team % 2 * 2 + v];
-            UNROLL for (u32 v = 0; v < 2; v++) change[v] = MAMBA ? 0.0f : recall(state[v], key);
-            outputs.write<MAMBA>(column, values, head.skip, key_lane);
+            UNROLL for (u32 v = 0; v < 2; v++) change[v] = RULE == MAMBA ? 0.0f : recall(before[v], key);
+            outputs.write<RULE>(column, values, head.skip, key_lane);
             UNROLL for (u32 v = 0; v < 2; v++) {
-                change[v] = inputs.beta * (MAMBA ? value[v] : fma(key_sum(change[v]), -alpha, value[v]));
+                change[v] = inputs.beta * (RULE == MAMBA ? value[v] : fma(key_sum(change[v]), -alpha, value[v]));
             }
 
             outputs.value = side ? value[1] : value[0], outputs.source = source;
             if (save == LEAF) {
                 UNROLL for (u32 v = 0; v < 2; v++) {
-                    const Share<DIM> passing = updated(state[v], alpha, change[v], key);
+                    const Share<DIM> passing = updated(before[v], alpha, change[v], key);
                     outputs.parts[v] = recall(passing, query);
                 }
                 continue;
             }
-            UNROLL for (u32 v = 0; v < 2; v++) state[v] = updated(state[v], alpha, change[v], key);
+            UNROLL for (u32 v = 0; v < 2; v++) state[v] = updated(before[v], alpha, change[v], key);
             UNROLL for (u32 v = 0; v < 2; v++) outputs.parts[v] = recall(state[v], query);
             if (save <= DELTA_LEVELS) {
                 if (save == 0) {
@@ -256,19 +290,21 @@ template <u32 DIM, bool MAMBA> INLINE void recur(ARGUMENT const DeltaArgs& args,
             }
         }
     }
-    outputs.write<MAMBA>(column, values, head.skip, key_lane);
+    outputs.write<RULE>(column, values, head.skip, key_lane);
 }
 
-template <u32 DIM> struct StagedTile {
-    Staged<DIM> steps[DELTA_TILE];
-};
+#define RECUR(name, DIM, RULE)               \
+    struct name##_tile {                     \
+        Staged<DIM, RULE> steps[DELTA_TILE]; \
+    };                                       \
+    KERNEL_SHARING(name, DeltaArgs, DELTA_THREADS, name##_tile) { recur<DIM, RULE>(args, at, shared.steps); }
 
-#define RECUR(name, DIM, MAMBA) \
-    KERNEL_SHARING(name, DeltaArgs, DELTA_THREADS, StagedTile<DIM>) { recur<DIM, MAMBA>(args, at, shared.steps); }
-
-RECUR(delta_rule_32, 32, false)
-RECUR(delta_rule_64, 64, false)
-RECUR(delta_rule_128, 128, false)
-RECUR(mamba_32, 32, true)
-RECUR(mamba_64, 64, true)
-RECUR(mamba_128, 128, true)
+RECUR(delta_rule_32, 32, DELTA)
+RECUR(delta_rule_64, 64, DELTA)
+RECUR(delta_rule_128, 128, DELTA)
+RECUR(kimi_32, 32, KIMI)
+RECUR(kimi_64, 64, KIMI)
+RECUR(kimi_128, 128, KIMI)
+RECUR(mamba_32, 32, MAMBA)
+RECUR(mamba_64, 64, MAMBA)
+RECUR(mamba_128, 128, MAMBA)

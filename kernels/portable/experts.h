@@ -10,18 +10,32 @@ struct RouteArgs {
     DEVICE const u32* rows;
     Projection scores;
     Routing routing;
-    // Null for a softmax. Otherwise they are added to the scores' sigmoids, for the choice alone.
+    // Null, or they are added to the experts' masses, for the choice alone.
     DEVICE const float* biases;
     // Null, or what each expert's weight is multiplied by.
     DEVICE const float* scales;
+    // For `route_by_token`: the rows, and the choices as [token][choice].
+    DEVICE const Pass* pass;
+    DEVICE const float* table;
     float total;
+    // With biases, whether a mass is `root_mass` of its score, and not the sigmoid. Without, they are the softmax.
+    u32 by_root;
 };
 
 #define ROUTE_THREADS 256u
 
+INLINE float root_mass(float score) { return sqrt(softplus(score)); }
+
+// By one warp, with a lane for each choice.
+INLINE void store_choices(ARGUMENT const RouteArgs& args, Place at, u32 expert, float mass, float scale) {
+    const bool has_choice = at.lane() < args.routing.chosen;
+    const float weight = mass / (warp_sum(has_choice ? mass : 0.0f) + 1e-20f) * args.total * scale;
+    if (has_choice) args.routing.pairs[at.row * args.routing.chosen + at.lane()] = Pairing{expert, 0, weight};
+}
+
 struct Ballot {
     u64 keys[MOST_EXPERTS];
-    // The chosen experts' keys in order, and their scores' sigmoids where those are the weights.
+    // The chosen experts' keys in order, and every expert's mass where there are biases.
     u64 ranked[LANES];
     float masses[MOST_EXPERTS];
 };
@@ -41,7 +55,10 @@ KERNEL_SHARING(route, RouteArgs, ROUTE_THREADS, Ballot) {
         const u32 read = min(expert, experts - 1);
         const float bias = args.biases ? args.biases[read] : 0.0f;
         float score = read_value(args.scores, at.row, read);
-        if (args.biases) shared.masses[expert] = sigmoid(score), score = shared.masses[expert] + bias;
+        if (args.biases) {
+            shared.masses[expert] = args.by_root ? root_mass(score) : sigmoid(score);
+            score = shared.masses[expert] + bias;
+        }
         shared.keys[expert] = expert < experts ? key_of(score, expert) : 0;
     }
     block_barrier();
@@ -56,13 +73,21 @@ KERNEL_SHARING(route, RouteArgs, ROUTE_THREADS, Ballot) {
     block_barrier();
     if (at.warp() > 0) return;
 
-    const bool has_choice = at.lane() < chosen;
-    const u64 own = shared.ranked[has_choice ? at.lane() : 0];
-    const float scale = args.scales ? args.scales[token_of(own)] : 1.0f;
-    float mass = args.biases ? shared.masses[token_of(own)] : exact_exp(logit_of(own) - logit_of(shared.ranked[0]));
-    if (!has_choice) mass = 0.0f;
-    const float weight = mass / (warp_sum(mass) + 1e-20f) * args.total * scale;
-    if (has_choice) args.routing.pairs[at.row * chosen + at.lane()] = Pairing{token_of(own), 0, weight};
+    const u64 own = shared.ranked[at.lane() < chosen ? at.lane() : 0];
+    const u32 expert = token_of(own);
+    const float scale = args.scales ? args.scales[expert] : 1.0f;
+    const float mass = args.biases ? shared.masses[expert] : exact_exp(logit_of(own) - logit_of(shared.ranked[0]));
+    store_choices(args, at, expert, mass, scale);
+}
+
+// One warp a row.
+KERNEL(route_by_token, RouteArgs, LANES) {
+    const u32 chosen = args.routing.chosen;
+    if (at.row >= *args.rows) return;
+    const u32 expert = u32(args.table[rows_of(args.pass)[at.row].token * chosen + min(at.lane(), chosen - 1)]);
+    const float scale = args.scales ? args.scales[expert] : 1.0f;
+    await_inputs();
+    store_choices(args, at, expert, root_mass(read_value(args.scores, at.row, expert)), scale);
 }
 
 struct SeatArgs {

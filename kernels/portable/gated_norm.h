@@ -9,6 +9,8 @@ struct GatedNormArgs {
     Activation out;
     u32 head_dim;
     float epsilon;
+    // Whether a head's gate opens by its sigmoid, and not by SiLU.
+    u32 by_sigmoid;
 };
 
 #define GATED_NORM_THREADS 128u
@@ -25,7 +27,7 @@ KERNEL(gated_norm, GatedNormArgs, GATED_NORM_THREADS) {
     Quad x = load_quad(args.input + u64(at.row) * args.out.width + column);
     const Quad gate = read_projection(args.gate, at.row, column);
     x = normalised(x, inverse_rms(warp_sum(inside ? add_squares(0.0f, x) : 0.0f), args.head_dim, args.epsilon), gain);
-    UNROLL for (u32 i = 0; i < 4; i++) x.v[i] = silu_times(gate.v[i], x.v[i]);
+    UNROLL for (u32 i = 0; i < 4; i++) x.v[i] *= (args.by_sigmoid ? 1.0f : gate.v[i]) / (1.0f + exact_exp(-gate.v[i]));
     if (inside) *activation_at(args.out, at.row, column) = rounded(x);
 }
 

@@ -46,6 +46,9 @@ struct Row {
     u32 address;
     // Its partial results of attention.
     u32 first_partial, partials;
+    // Offsets into the pass's tables: its pages, and the addresses of its positions from `direct` on. With none
+    // direct, those are a list that the device makes.
+    u32 pages, detour, direct;
 };
 
 // The head of the one block of words that the host uploads for a pass. The rows follow it directly.
@@ -120,7 +123,7 @@ INLINE DEVICE RoundedQuad* activation_at(Activation of, u32 row, u32 column) {
     return (DEVICE RoundedQuad*)(of.values + tile + column % CHUNK / 8 * 64 + row % 8 * 8 + column % 8);
 }
 
-// One layer's keys and values, as [page][head] blocks. bf16.h and packed.h each say what a block holds.
+// One layer's keys and values, as [page][head] blocks. bf16.h, packed.h and latent.h each say what a block holds.
 struct State {
     DEVICE u8* blocks;
     u32 heads, head_dim, bits, block_bytes;

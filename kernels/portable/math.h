@@ -36,12 +36,25 @@ INLINE float exact_ln(float x) {
 
 INLINE float sigmoid(float x) { return 1.0f / (1.0f + exact_exp(-x)); }
 
-// What a gate opens by: `x · sigmoid(linear · x + cubic · x³)`.
+// Written so that a NaN passes through.
+INLINE float coarse_softplus(float x) { return x <= 20.0f ? exact_ln(1.0f + exact_exp(x)) : x; }
+
+// Adding 1 rounds most of a small result away.
+INLINE float softplus(float x) {
+    const float power = exact_exp(x);
+    return x < -5.0f ? power * fma(power, -0.5f, 1.0f) : coarse_softplus(x);
+}
+
+// What a gate opens by: `x · sigmoid(linear · x + cubic · x³)`. First it is kept under the `limit`, and what it
+// multiplies within that of zero.
 struct Curve {
-    float linear, cubic;
+    float linear, cubic, limit;
 };
 
 INLINE float opened(Curve curve, float gate, float up) {
+    // Written so that a NaN passes through.
+    if (gate > curve.limit) gate = curve.limit;
+    if (fabs(up) > curve.limit) up = up < 0.0f ? -curve.limit : curve.limit;
     return gate / (1.0f + exact_exp(-gate * fma(curve.cubic * gate, gate, curve.linear))) * up;
 }
 

@@ -4,6 +4,11 @@
 struct MergeArgs {
     DEVICE const Pass* pass;
     DEVICE const float* partials;
+    // Null, or those of a second attention, whose keys come after the first's.
+    DEVICE const Pass* later_pass;
+    DEVICE const float* later_partials;
+    // Null, or for each head the score of one more key, whose value is zero.
+    DEVICE const float* sinks;
     // With no slices, there is no gate.
     Projection gate;
     Activation out;
@@ -15,18 +20,16 @@ struct MergeArgs {
 // Partials whose loads are in flight together.
 #define MERGE_BATCH 10u
 
-KERNEL(merge_attention, MergeArgs, MERGE_THREADS) {
-    const u32 column = 4 * (at.part * MERGE_THREADS + at.thread_id), dim = 1u << args.head_shift;
-    if (at.row >= args.pass->rows || column >= args.out.width) return;
-    const Row row = rows_of(args.pass)[at.row];
-    const u32 stride = args.heads * (dim + 4), own = column >> args.head_shift;
-    DEVICE const float* head = args.partials + u64(row.first_partial) * stride + own * (dim + 4);
-    DEVICE const float* columns = head + (column - own * dim);
-    await_inputs();
+INLINE void merge(THREAD Softmax& running, THREAD Quad& sum, Softmax softmax, Quad sums) {
+    const Blend blend = join(running, softmax);
+    UNROLL for (u32 i = 0; i < 4; i++) sum.v[i] = blend.of(sum.v[i], sums.v[i]);
+}
 
-    const Quad gate = read_projection(args.gate, at.row, column);
-    Softmax running{NO_SCORE, 0.0f};
-    Quad sum = {};
+INLINE void merge_row(THREAD Softmax& running, THREAD Quad& sum, ARGUMENT const MergeArgs& args,
+                      DEVICE const float* partials, Row row, u32 column) {
+    const u32 dim = 1u << args.head_shift, stride = args.heads * (dim + 4), own = column >> args.head_shift;
+    DEVICE const float* head = partials + u64(row.first_partial) * stride + own * (dim + 4);
+    DEVICE const float* columns = head + (column - own * dim);
     for (u32 first = 0; first < row.partials; first += MERGE_BATCH) {
         // Past the last partial, it is read again and given no weight, so that no branch separates the loads.
         Quad sums[MERGE_BATCH];
@@ -37,10 +40,24 @@ KERNEL(merge_attention, MergeArgs, MERGE_THREADS) {
             softmax[p] = *(DEVICE const Softmax*)(head + dim + offset);
         }
         UNROLL for (u32 p = 0; p < MERGE_BATCH; p++) {
-            const Blend blend = join(running, first + p < row.partials ? softmax[p] : Softmax{NO_SCORE, 0.0f});
-            UNROLL for (u32 i = 0; i < 4; i++) sum.v[i] = blend.of(sum.v[i], sums[p].v[i]);
+            if (first + p >= row.partials) softmax[p] = Softmax{NO_SCORE, 0.0f};
+            merge(running, sum, softmax[p], sums[p]);
         }
     }
+}
+
+KERNEL(merge_attention, MergeArgs, MERGE_THREADS) {
+    const u32 column = 4 * (at.part * MERGE_THREADS + at.thread_id);
+    if (at.row >= args.pass->rows || column >= args.out.width) return;
+    const Row row = rows_of(args.pass)[at.row];
+    await_inputs();
+
+    const Quad gate = read_projection(args.gate, at.row, column);
+    Softmax running{NO_SCORE, 0.0f};
+    Quad sum = {};
+    merge_row(running, sum, args, args.partials, row, column);
+    if (args.later_pass) merge_row(running, sum, args, args.later_partials, rows_of(args.later_pass)[at.row], column);
+    if (args.sinks) merge(running, sum, Softmax{args.sinks[column >> args.head_shift], 1.0f}, Quad{});
     // Adding zero gives a zero sum one sign, however many empty partials it met.
     UNROLL for (u32 i = 0; i < 4; i++) sum.v[i] = sum.v[i] / running.mass + 0.0f;
     sum = restored(sum, column);

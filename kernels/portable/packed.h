@@ -10,6 +10,7 @@
 #define GROUP 32u
 // A row with a value of this magnitude is faulty. Below it, neither packing nor unpacking can overflow.
 #define VALUE_LIMIT 1e30f
+#define KEYS_ARE_VALUES false
 
 // One head of one slot.
 struct Slot {

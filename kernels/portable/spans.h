@@ -13,7 +13,7 @@ struct Span {
     u32 first_query, queries, start, end;
     // Which of each row's partials receives the result.
     u32 partial;
-    // Offsets into the pass's tables: the pages, and the addresses of the positions from `direct` on.
+    // As in a `Row`. Where it has a list, its positions are the places in that.
     u32 pages, detour, direct;
 };
 

@@ -3,8 +3,8 @@
 use anyhow::{Context, Result, ensure};
 
 use super::Backend;
-use super::check::{Probe, check_close, packing_tolerance};
-use crate::checkpoint::{Float, Format, Matrix, RandomWeights, Shape, Trellis, Weights};
+use super::check::{Braiding, Probe, check_close, packing_tolerance};
+use crate::checkpoint::{Float, Format, Matrix, Minifloat, RandomWeights, Shape, Trellis, Weights};
 use crate::program::{
     AttentionSpec, Batch, Builder, Capacity, DeltaShape, Experts, KvType, Node, Output, Rope, Runner, reference,
 };
@@ -79,6 +79,64 @@ pub fn check_window(backend: &dyn Backend, probe: Probe, tolerance: f32) -> Resu
     trial.check_chunks(&[150, 1, 9])?;
     trial.check_tree(379, 24)?;
     trial.check_resuming(330)
+}
+
+/// Each family's streams: with pools that are shorter than a detour, and longer than a page; with packed keys; and with
+/// more heads than a span has queries.
+pub fn every_braiding() -> [Probe; 7] {
+    let least = Probe {
+        width: 64,
+        inner: 64,
+        heads: 2,
+        kv_heads: 1,
+        head_dim: 32,
+        vocabulary: 40,
+        ..Probe::small(Format::Dense(Float::Bf16))
+    };
+    let hybrid = Some(DeltaShape { key_heads: 2, value_heads: 2, key_dim: 64, value_dim: 64 });
+    let format = Format::Affine { bits: 4, group: 32, scales: Float::Bf16 };
+    [
+        (Braiding::Gated, 4, Probe { heads: 4, kv_heads: 2, head_dim: 256, format, ..least }),
+        (Braiding::Gated, 2, Probe { stored: KvType::Int8, width: 160, ..least }),
+        (Braiding::Latent, 16, Probe { hybrid, head_dim: 64, format, ..least }),
+        (Braiding::Latent, 4, Probe { heads: 9, head_dim: 128, ..least }),
+        (Braiding::Latent, 32, Probe { head_dim: 512, ..least }),
+        (Braiding::Pooled, 2, Probe { experts: Some([5, 3]), format, ..least }),
+        (Braiding::Pooled, 128, Probe { head_dim: 512, ..least }),
+    ]
+    .map(|(braiding, group, probe)| Probe { braided: Some((braiding, group)), ..probe })
+}
+
+/// Beyond [`check_storage`], a text outgrows its windows, its lists outgrow a split, and a chunk outgrows a wave.
+pub fn check_braiding(backend: &dyn Backend, probe: Probe, tolerance: f32) -> Result<()> {
+    check_storage(backend, probe, tolerance)?;
+    let mut trial = probe.load(backend, 300, 150)?;
+    trial.check_accuracy(300, tolerance + packing_tolerance(probe.stored))?;
+    trial.check_chunks(&[150, 1, 9])?;
+    trial.check_tree(250, 24)?;
+    trial.check_resuming(258)
+}
+
+/// Experts with each activation and each kind of format, one of them chosen by a table, and n-grams.
+pub fn everything_fetched() -> Vec<Probe> {
+    let [gated, .., pooled, _] = every_braiding();
+    let many = |probe: Probe| Probe { experts: Some([20, 3]), ..probe };
+    let scaled = every_mixture(Format::Minifloat(Minifloat::Nvfp4))[0];
+    let mixtures = [pooled, scaled, every_mamba(gated.format)[4]].into_iter().chain(every_trellis().skip(1).take(1));
+    mixtures.map(many).chain([gated]).collect()
+}
+
+/// With tables on disk, and with a pool of one expert a layer, of a tenth and of half, rows have their resident bits.
+pub fn check_fetched(backend: &dyn Backend, probe: Probe) -> Result<()> {
+    let mut trial = probe.load(backend, 40, 32)?;
+    for percent in [0, 10, 50] {
+        trial = trial.on_disk(backend, percent)?;
+        trial
+            .check_chunks(&[1, 32, 1, 6])
+            .and_then(|()| trial.check_tree(9, 12))
+            .with_context(|| format!("with {percent}%"))?;
+    }
+    Ok(())
 }
 
 /// Experts are accurate, and a row has its serial bits whichever rows share its experts.

@@ -1,12 +1,14 @@
 //! What every backend must show: accuracy against the reference, and bits that do not depend on the other rows. A
 //! start-up self-check runs a small [`Probe`]; the tests run many larger ones.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, bail, ensure};
 
 use super::Backend;
-pub use super::probe::Probe;
+pub use super::probe::{Braiding, Probe};
 pub use super::steerings::steerings;
-use crate::checkpoint::Weights;
+use crate::checkpoint::{OnDisk, Weights};
 use crate::program::{
     Batch, Capacity, KvType, MAX_DETOUR, Node, Outcome, Output, PAGE_SLOTS, PageId, Program, Relocation, Runner,
     address, reference,
@@ -58,11 +60,22 @@ struct Decoding {
 impl Trial {
     const LANES: usize = 4;
 
+    /// The same text and serial bits, for a runner whose tables are on disk and whose pool has so many `percent` of the
+    /// experts.
+    pub fn on_disk(self, backend: &dyn Backend, percent: usize) -> Result<Self> {
+        let source = Arc::new(self.probe.weights());
+        let program = self.probe.program().compile(source.as_ref())?;
+        let expert_pool = Some(program.expert_bytes(source.as_ref())?.end * percent / 100);
+        let runner = backend.load(&program, &OnDisk { source, tables: true, expert_pool }, self.runner.capacity())?;
+        Ok(Self { runner, ..self })
+    }
+
     /// The first `len` positions are within `tolerance` of the reference.
     pub fn check_accuracy(&self, len: usize, tolerance: f32) -> Result<()> {
         let exact = reference::logits(&self.probe.program(), &self.probe.weights(), &self.tokens[..len])?;
-        // Where two experts all but tie, rounding may choose the other.
-        let outliers = if self.probe.experts.is_some_and(|[count, chosen]| chosen < count) { len / 4 } else { 0 };
+        // Where two experts or two groups of keys all but tie, rounding may choose the other.
+        let chooses = self.probe.braided.is_some() || self.probe.experts.is_some_and(|[count, chosen]| chosen < count);
+        let outliers = if chooses { len / 4 } else { 0 };
         check_close(&exact, &self.serial[..len], tolerance, outliers).map(drop)
     }
 
@@ -127,6 +140,7 @@ impl Trial {
         });
         let mut batch = Batch::default();
         batch.push(&self.pages(1), committed, &nodes.collect::<Vec<_>>(), 0);
+        batch.follow(&self.tokens[..committed]);
         batch.recur(1, Vec::new(), 1);
         let mut rows = logits(self.runner.as_mut(), &batch)?.into_iter().enumerate();
         rows.try_for_each(|(node, row)| self.expect_serial(position(node), &[row])).context("in a binary tree")
@@ -178,6 +192,7 @@ impl Trial {
         for Decoding { lane, committed, replay } in lanes.iter_mut() {
             let ((nodes, path), pages) = (self.tree(*committed, rows(*lane)), self.pages(*lane));
             batch.push(&pages, *committed, &nodes, 0);
+            batch.follow(&self.tokens[..*committed]);
             let first_draft = batch.recur(*lane, std::mem::take(replay), 1);
             *replay = path[1..].iter().map(|node| first_draft + node - 1).collect();
             moves.extend(path.iter().enumerate().filter(|&(depth, &node)| depth != node).map(|(depth, node)| {
@@ -274,6 +289,7 @@ impl Trial {
         let mut batch = Batch::default();
         for (lane, committed, nodes) in work {
             batch.push(&self.pages(*lane), *committed, nodes, 0);
+            batch.follow(&self.tokens[..*committed]);
             batch.recur(*lane, Vec::new(), nodes.len());
         }
         logits(self.runner.as_mut(), &batch)

@@ -14,6 +14,7 @@ mod gpu;
 #[cfg(any(target_os = "macos", all(test, target_arch = "x86_64")))]
 pub mod metal;
 mod probe;
+mod roster;
 pub mod select;
 mod steerings;
 #[cfg(any(target_os = "macos", test))]

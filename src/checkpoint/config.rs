@@ -24,7 +24,9 @@ impl Config {
     /// Whether it describes a drafter that uses its target's tokenizer and embedding table.
     pub fn is_attached_drafter(&self) -> bool {
         self.architecture().is_some_and(|name| name.ends_with("DraftModel"))
-            || self.model_type().is_some_and(|name| name.ends_with("_mtp") || name.ends_with("_assistant"))
+            || self
+                .model_type()
+                .is_some_and(|name| ["_mtp", "_assistant", "_dspark"].iter().any(|end| name.ends_with(end)))
     }
 
     /// The language model's own settings. A config that also describes other towers nests them, and leaves some, such
@@ -35,11 +37,22 @@ impl Config {
 
     /// The settings of a nested `section` over those at the top.
     pub fn lift(&self, section: &str) -> Self {
+        self.under(&Self(self.0[section].clone()))
+    }
+
+    /// Its settings where `other` has none.
+    pub fn under(&self, other: &Self) -> Self {
         let mut merged = self.0.clone();
-        if let (Some(merged), Some(nested)) = (merged.as_object_mut(), self.0[section].as_object()) {
-            merged.extend(nested.clone().into_iter().filter(|(_, value)| !value.is_null()));
+        if let (Some(merged), Some(other)) = (merged.as_object_mut(), other.0.as_object()) {
+            merged.extend(other.clone().into_iter().filter(|(_, value)| !value.is_null()));
         }
         Self(merged)
+    }
+
+    pub fn without(&self, settings: &[&str]) -> Self {
+        let mut rest = self.0.clone();
+        rest.as_object_mut().into_iter().for_each(|all| all.retain(|name, _| !settings.contains(&name.as_str())));
+        Self(rest)
     }
 
     /// Refuses by name any of these settings that is given another value than the one supported.

@@ -7,6 +7,7 @@ mod generation;
 pub mod hub;
 pub mod json;
 mod minifloat;
+mod on_disk;
 mod outline;
 mod quantize;
 mod random;
@@ -25,6 +26,7 @@ use anyhow::{Context, Result, bail, ensure};
 pub use config::Config;
 pub use generation::Generation;
 pub use minifloat::{Minifloat, Scaling};
+pub use on_disk::OnDisk;
 pub use outline::Outline;
 pub use quantize::Quantized;
 pub use random::RandomWeights;
@@ -83,7 +85,9 @@ impl Checkpoint {
 
     /// Maps the weight files and reads their headers.
     pub fn weights(&self) -> Result<Stored> {
-        let stored = Stored::open(&self.dir, self.scheme()?);
+        // The configs of some drafters hold little more than their kind.
+        let scheme = Some(self.scheme()?).filter(|scheme| scheme.is_quantised() || !self.config.is_attached_drafter());
+        let stored = Stored::open(&self.dir, scheme);
         stored.with_context(|| format!("the weights in {} cannot be read", self.dir.display()))
     }
 

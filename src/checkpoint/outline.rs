@@ -1,5 +1,7 @@
 //! A checkpoint as its configs describe it, for sizes before a download and for benchmarks.
 
+use std::ops::Range;
+
 use anyhow::Result;
 
 use super::{Format, Matrix, RandomWeights, Scheme, Shape, Weights};
@@ -20,6 +22,10 @@ impl Weights for Outline {
 
     fn matrix(&self, module: &str, shape: Shape) -> Result<Matrix<'_>> {
         Ok(RandomWeights::matrix_in(self.format(module, shape)?, module, shape))
+    }
+
+    fn rows(&self, module: &str, shape: Shape, outputs: Range<usize>) -> Result<Matrix<'_>> {
+        Ok(RandomWeights::rows_in(self.format(module, shape)?, module, shape, outputs))
     }
 
     fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {

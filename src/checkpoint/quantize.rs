@@ -1,5 +1,6 @@
 //! `--quantize`: packing dense matrices at load, to the same bits as MLX's affine quantiser.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -42,11 +43,19 @@ impl Weights for Quantized {
     }
 
     fn matrix(&self, module: &str, shape: Shape) -> Result<Matrix<'_>> {
-        let source = self.inner.matrix(module, shape)?;
-        Ok(match (source.format, self.format(module, shape)?) {
-            (Format::Dense(float), Format::Affine { bits, .. }) => pack(&source, float, bits),
-            _ => source,
-        })
+        Ok(packed_as(self.inner.matrix(module, shape)?, self.format(module, shape)?))
+    }
+
+    fn rows(&self, module: &str, shape: Shape, outputs: Range<usize>) -> Result<Matrix<'_>> {
+        Ok(packed_as(self.inner.rows(module, shape, outputs)?, self.format(module, shape)?))
+    }
+
+    fn prefetch(&self, module: &str, shape: Shape, outputs: Range<usize>) {
+        self.inner.prefetch(module, shape, outputs);
+    }
+
+    fn integers(&self, name: &str, len: usize) -> Result<Option<Vec<u64>>> {
+        self.inner.integers(name, len)
     }
 
     fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {
@@ -61,6 +70,13 @@ impl Format {
             Self::Dense(scales) if shape.inputs.is_multiple_of(GROUP) => Self::Affine { bits, group: GROUP, scales },
             format => format,
         }
+    }
+}
+
+fn packed_as(source: Matrix, format: Format) -> Matrix {
+    match (source.format, format) {
+        (Format::Dense(float), Format::Affine { bits, .. }) => pack(&source, float, bits),
+        _ => source,
     }
 }
 

@@ -1,5 +1,7 @@
 //! Repeatable random weights of any shape, for benchmarks and for checking kernels.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use rayon::prelude::*;
 
@@ -29,6 +31,10 @@ impl Weights for RandomWeights {
         Ok(Self::matrix_in(self.format(module, shape)?, module, shape))
     }
 
+    fn rows(&self, module: &str, shape: Shape, outputs: Range<usize>) -> Result<Matrix<'_>> {
+        Ok(Self::rows_in(self.format(module, shape)?, module, shape, outputs))
+    }
+
     fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {
         // As in a real pack, signs differ by width alone.
         if name.ends_with(".signs") {
@@ -55,25 +61,32 @@ impl Weights for RandomWeights {
 impl RandomWeights {
     /// `format` must suit the shape.
     pub fn matrix_in(format: Format, module: &str, shape: Shape) -> Matrix<'static> {
-        let key = key(module);
-        let count = shape.outputs * shape.inputs;
+        Self::rows_in(format, module, shape, 0..shape.outputs)
+    }
+
+    /// Some of its outputs, or of a trellis all.
+    pub fn rows_in(format: Format, module: &str, shape: Shape, outputs: Range<usize>) -> Matrix<'static> {
+        let (key, shape) = (key(module), Shape { outputs: outputs.len(), ..shape });
+        let each = |count: usize| outputs.start * count..outputs.end * count;
         let limit = (3.0 / shape.inputs as f32).sqrt();
         let (data, scales, biases) = match format {
-            Format::Dense(float) => (floats(float, count, |at| limit * uniform(key, at)), Vec::new(), Vec::new()),
+            Format::Dense(float) => {
+                (floats(float, each(shape.inputs), |at| limit * uniform(key, at)), Vec::new(), Vec::new())
+            }
             Format::Affine { bits, group, scales } => {
                 // As in real checkpoints, half the scales are negative.
                 let edge = |at: usize| limit * (uniform(!key, at) / 2.0 + 0.75f32.copysign(uniform(!key, at)));
                 let steps = ((1 << bits) - 1) as f32;
                 (
-                    bytes(key, count * bits / 8),
-                    floats(scales, count / group, |at| -2.0 * edge(at) / steps),
-                    floats(scales, count / group, edge),
+                    bytes(key, each(shape.inputs * bits / 8)),
+                    floats(scales, each(shape.inputs / group), |at| -2.0 * edge(at) / steps),
+                    floats(scales, each(shape.inputs / group), edge),
                 )
             }
-            Format::Minifloat(mini) => return minifloats(mini, key, shape),
+            Format::Minifloat(mini) => return minifloats(mini, key, shape, outputs),
             Format::Trellis(_) => {
                 let shape = Trellis::padded(shape);
-                return Matrix::new(shape, format, bytes(key, format.bytes(shape)));
+                return Matrix::new(shape, format, bytes(key, 0..format.bytes(shape)));
             }
         };
         Matrix { scales: scales.into(), biases: biases.into(), ..Matrix::new(shape, format, data) }
@@ -81,23 +94,24 @@ impl RandomWeights {
 }
 
 /// Scales are near 1, and the factors bring weights to their size.
-fn minifloats(mini: Minifloat, key: u64, shape: Shape) -> Matrix<'static> {
-    let mut data = bytes(key, shape.outputs * shape.inputs * mini.bits() / 8);
+fn minifloats(mini: Minifloat, key: u64, shape: Shape, outputs: Range<usize>) -> Matrix<'static> {
+    let each = |count: usize| outputs.start * count..outputs.end * count;
+    let mut data = bytes(key, each(shape.inputs * mini.bits() / 8));
     if mini.bits() == 8 {
         // These would be NaN.
         data.par_iter_mut().with_min_len(BATCH).for_each(|code| *code -= u8::from(*code & 0x7f == 0x7f));
     }
-    let len = shape.outputs * mini.scaling().bytes(shape.inputs);
-    let among = |least: u8, count: u8| bytes(!key, len).into_iter().map(|byte| least + byte % count).collect();
+    let len = mini.scaling().bytes(shape.inputs);
+    let among = |least: u8, count: u8| bytes(!key, each(len)).into_iter().map(|byte| least + byte % count).collect();
     let scales: Vec<u8> = match mini.scaling() {
         Scaling::None => Vec::new(),
         Scaling::E4m3 => among(0x30, 16),
         Scaling::E8m0 => among(126, 3),
-        Scaling::F32 => floats(Float::F32, len / 4, |at| 1.0 + uniform(!key, at) / 2.0),
+        Scaling::F32 => floats(Float::F32, each(len / 4), |at| 1.0 + uniform(!key, at) / 2.0),
     };
     let typical_weight = if mini.bits() == 4 { 3.5 } else { 115.0 } * (shape.inputs as f32).sqrt();
     let factor = |output| f64::from((1.0 + uniform(mix(key), output) / 4.0) / typical_weight);
-    let (format, factors) = (Format::Minifloat(mini), (0..shape.outputs).map(factor).collect());
+    let (format, factors) = (Format::Minifloat(mini), outputs.map(factor).collect());
     Matrix { scales: scales.into(), factors, ..Matrix::new(shape, format, data) }
 }
 
@@ -110,20 +124,21 @@ fn uniform(key: u64, index: usize) -> f32 {
     (mix(key.wrapping_add(index as u64)) >> 40) as f32 / (1 << 23) as f32 - 1.0
 }
 
-fn floats(float: Float, count: usize, value: impl Fn(usize) -> f32 + Sync) -> Vec<u8> {
-    let mut data = vec![0; count * float.bytes()];
+fn floats(float: Float, range: Range<usize>, value: impl Fn(usize) -> f32 + Sync) -> Vec<u8> {
+    let mut data = vec![0; range.len() * float.bytes()];
     data.par_chunks_mut(BATCH * float.bytes()).enumerate().for_each(|(batch, data)| {
         for at in 0..data.len() / float.bytes() {
-            float.write(data, at, value(batch * BATCH + at));
+            float.write(data, at, value(range.start + batch * BATCH + at));
         }
     });
     data
 }
 
-fn bytes(key: u64, count: usize) -> Vec<u8> {
-    let mut data = vec![0; count];
+fn bytes(key: u64, range: Range<usize>) -> Vec<u8> {
+    let (key, mut data) = (key.wrapping_add(range.start as u64 / 8), vec![0; range.start % 8 + range.len()]);
     data.par_chunks_mut(8).with_min_len(BATCH).enumerate().for_each(|(word, data)| {
         data.copy_from_slice(&mix(key.wrapping_add(word as u64)).to_le_bytes()[..data.len()]);
     });
+    data.drain(..range.start % 8);
     data
 }

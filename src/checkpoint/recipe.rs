@@ -35,6 +35,17 @@ const FILES: &[&str] = &[
     include_str!("../../recipes/gemma-4-26b-a4b-assistant.toml"),
     include_str!("../../recipes/gemma-4-26b-a4b-dflash.toml"),
     include_str!("../../recipes/ternary-bonsai-2-27b.toml"),
+    include_str!("../../recipes/qwen3.8-flash-next-mlx-4bit.toml"),
+    include_str!("../../recipes/qwen3.8-flash-next-mlx-6bit.toml"),
+    include_str!("../../recipes/qwen3.8-flash-next.toml"),
+    include_str!("../../recipes/glm-5.3-flash-mlx-4bit.toml"),
+    include_str!("../../recipes/glm-5.3-flash.toml"),
+    include_str!("../../recipes/glm-5.3-flash-dflash2.toml"),
+    include_str!("../../recipes/deepseek-v4-flash-mlx-4bit.toml"),
+    include_str!("../../recipes/deepseek-v4-flash.toml"),
+    include_str!("../../recipes/deepseek-v4-flash-0731.toml"),
+    include_str!("../../recipes/deepseek-v4-flash-dspark.toml"),
+    include_str!("../../recipes/deepseek-v4-flash-mtp.toml"),
 ];
 
 #[derive(Debug, Deserialize)]
@@ -51,6 +62,8 @@ pub struct Recipe {
     pub bytes: u64,
     /// Unset where it has not been confirmed. The model card's comes first in any case.
     pub licence: Option<String>,
+    /// Set if its licence may forbid some uses, to a warning that points to it. No recipe names such a drafter.
+    pub terms: Option<String>,
     /// The repo id of the drafter that `--drafter auto` takes.
     pub drafter: Option<String>,
 }
@@ -95,7 +108,8 @@ mod tests {
                     Format::Affine { bits, .. } if bits < 4 => recipe.bytes * 4 / bits as u64,
                     _ => recipe.bytes,
                 };
-                assert!(Recipe::find(drafter).unwrap().bytes < bytes / 4, "{}", recipe.repo);
+                let drafter = Recipe::find(drafter).unwrap();
+                assert!(drafter.bytes < bytes / 4 && drafter.terms.is_none(), "{}", recipe.repo);
             }
         }
     }

@@ -2,11 +2,12 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::ops::Range;
 
 use anyhow::Result;
 use half::{bf16, f16};
 
-use super::{Minifloat, Scaling, Trellis};
+use super::{Minifloat, OnDisk, Scaling, Trellis};
 
 /// Named tensors. A matrix is named by its module (`lm_head`), a vector by its tensor (`model.norm.weight`).
 ///
@@ -17,6 +18,24 @@ pub trait Weights: Send + Sync {
     fn matrix(&self, module: &str, shape: Shape) -> Result<Matrix<'_>>;
     /// A tensor of `len` values, flattened.
     fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>>;
+
+    /// The same for a tensor of integers, none negative. Weights that are made up have none.
+    fn integers(&self, _name: &str, _len: usize) -> Result<Option<Vec<u64>>> {
+        Ok(None)
+    }
+
+    /// Some outputs of a matrix. A checkpoint reads no others, and leaves none in the process's memory.
+    fn rows(&self, module: &str, shape: Shape, outputs: Range<usize>) -> Result<Matrix<'_>> {
+        Ok(self.matrix(module, shape)?.select(outputs.len(), |output| outputs.start + output))
+    }
+
+    /// A hint that those will soon be read.
+    fn prefetch(&self, _module: &str, _shape: Shape, _outputs: Range<usize>) {}
+
+    /// Set if some are to be read as passes need them.
+    fn on_disk(&self) -> Option<&OnDisk> {
+        None
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -143,22 +162,27 @@ impl<'a> Matrix<'a> {
         own.chunks(scaling.bytes(1).max(1)).take(Scaling::BLOCK / scaling.group())
     }
 
-    /// The matrix whose output `n` is this one's `source(n)`. The outputs of a trellis move in whole tiles.
-    pub fn reorder(&self, source: impl Fn(usize) -> usize) -> Matrix<'static> {
+    /// The matrix of so many `outputs` whose `n`th is this one's `source(n)`. Those of a trellis move in whole tiles.
+    pub fn select(&self, outputs: usize, source: impl Fn(usize) -> usize) -> Matrix<'static> {
+        let shape = Shape { outputs, ..self.shape };
         if let Format::Trellis(trellis) = self.format {
-            let [outputs, inputs] = [self.shape.outputs, self.shape.inputs].map(|len| (0..len).step_by(Trellis::TILE));
+            let [outputs, inputs] = [outputs, shape.inputs].map(|len| (0..len).step_by(Trellis::TILE));
             let places = inputs.flat_map(|input| outputs.clone().map(move |output| (output, input)));
             let tiles: Vec<&[u8]> = places.map(|(output, input)| self.tile(trellis, source(output), input)).collect();
-            return Matrix::new(self.shape, self.format, tiles.concat());
+            return Matrix::new(shape, self.format, tiles.concat());
         }
         let [data, scales, biases] = [&self.data, &self.scales, &self.biases].map(|bytes| {
             let len = bytes.len() / self.shape.outputs;
-            let rows: Vec<&[u8]> =
-                (0..self.shape.outputs).map(|output| &bytes[source(output) * len..][..len]).collect();
+            let rows: Vec<&[u8]> = (0..outputs).map(|output| &bytes[source(output) * len..][..len]).collect();
             rows.concat().into()
         });
-        let factors = (0..self.factors.len()).map(|output| self.factors[source(output)]).collect();
-        Matrix { shape: self.shape, format: self.format, data, scales, biases, factors }
+        let factors = (0..outputs).filter_map(|output| self.factors.get(source(output)).copied()).collect();
+        Matrix { shape, format: self.format, data, scales, biases, factors }
+    }
+
+    pub fn into_owned(self) -> Matrix<'static> {
+        let [data, scales, biases] = [self.data, self.scales, self.biases].map(|bytes| bytes.into_owned().into());
+        Matrix { shape: self.shape, format: self.format, data, scales, biases, factors: self.factors }
     }
 
     /// The first outputs and inputs of a dense matrix.

@@ -10,7 +10,7 @@ use super::fetch::Described;
 use crate::backend::Backend;
 use crate::checkpoint::{Format, Quantized, Weights};
 use crate::engine::Budget;
-use crate::program::{Capacity, Program, Runner, Store};
+use crate::program::{Capacity, Held, Program, Runner, Store};
 use crate::sampling;
 
 #[derive(Clone)]
@@ -81,6 +81,20 @@ impl Compiled {
             sequence,
             spare: None,
         })
+    }
+
+    /// What the host keeps of n-gram tables.
+    pub fn table_bytes(&self) -> Result<usize> {
+        self.program.table_bytes(self.weights.as_ref())
+    }
+
+    /// The weights that are read as passes need them, in words.
+    pub fn on_disk(&self) -> Result<Option<String>> {
+        let held = self.program.held(self.weights.as_ref())?.into_iter().flatten().next();
+        let experts =
+            held.map(|Held { experts, count, .. }| format!("all but {experts} of each layer's {count} experts"));
+        let tables = (self.program.table.is_some() && self.table_bytes()? == 0).then(|| "the n-gram tables".to_owned());
+        Ok(Some(list(experts.into_iter().chain(tables))).filter(|words| !words.is_empty()))
     }
 
     /// Such as `bf16 weights, bf16 activations`.

@@ -5,6 +5,8 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 
+use super::fetch::{self, Described};
+use super::placement::Placement;
 use crate::backend::cpu::MOST_THREADS;
 use crate::backend::select::{self, Choice, Options};
 use crate::backend::{Backend, Precision};
@@ -48,6 +50,8 @@ pub struct DeviceArgs {
     #[arg(long, value_name = "TYPE", default_value = "bf16")]
     #[arg(value_parser = one_of(&[("bf16", KvType::Bf16), ("int8", KvType::Int8), ("int4", KvType::Int4)]))]
     pub kv_dtype: KvType,
+    #[command(flatten)]
+    pub placement: Placement,
 }
 
 impl DeviceArgs {
@@ -55,6 +59,17 @@ impl DeviceArgs {
         let &Self { backend: choice, device, base_kernels, threads, precision, .. } = self;
         let keep_warm = Duration::from_secs(self.keep_warm);
         select::open(&Options { choice, device, base_kernels, keep_warm, threads, precision }, notice)
+    }
+
+    /// A model with its keys and values stored as asked. Says which flags it has no use for.
+    pub fn describe(&self, model: &str) -> Result<Described> {
+        let described = fetch::describe(model)?.with_kv_type(self.kv_dtype);
+        let program = &described.model()?.1.program;
+        if program.kv_type() != self.kv_dtype {
+            notice("--kv-dtype changes nothing: this model keeps latents, which stay in bf16");
+        }
+        self.placement.idle_flags(program).for_each(notice);
+        Ok(described)
     }
 }
 

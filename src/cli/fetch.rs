@@ -64,6 +64,15 @@ impl Described {
         self
     }
 
+    /// The same drafter, with any sizes that it leaves to its `target`.
+    pub fn beside(mut self, target: &Self) -> Result<Self> {
+        if let Blueprint::Drafter(kind, attached) = &mut self.blueprint {
+            self.checkpoint.config = Kind::config_beside(&self.checkpoint.config, &target.checkpoint.config);
+            *attached = kind.build_for(&self.checkpoint.config, &|_| None)?;
+        }
+        Ok(self)
+    }
+
     /// Downloads the weights that are missing, showing progress on standard error.
     pub fn fetch_weights(&self) -> Result<()> {
         let Some(snapshot) = &self.snapshot else { return Ok(()) };

@@ -25,8 +25,7 @@ pub fn serve(backend: &dyn Backend, name: &str, source: Source, bounds: Bounds) 
         Source::Nothing => None,
         Source::OwnHead => Some(Prepared::own_head(backend, &described, Some(4)).unwrap().unwrap()),
         Source::Fixture(name) => {
-            let drafter = describe(name);
-            Some(Prepared::new(&described, &drafter, || Compiled::fetch(backend, &drafter, Some(4))).unwrap())
+            Some(Prepared::new(&described, describe(name), |it| Compiled::fetch(backend, it, Some(4))).unwrap())
         }
     };
     let target = Compiled::fetch(backend, &described, None).unwrap();

@@ -13,8 +13,8 @@ use super::fetch::{Blueprint, Described, describe};
 use super::fit;
 use crate::backend::Precision;
 use crate::backend::select::{self, Choice, Options};
-use crate::checkpoint::Format;
-use crate::program::PAGE_SLOTS;
+use crate::checkpoint::{Format, Weights};
+use crate::program::{PAGE_SLOTS, Program};
 
 /// The device that `serve` would take.
 const DEVICE: Options = Options {
@@ -36,7 +36,8 @@ impl Info {
     pub fn run(self) -> Result<()> {
         let described = describe(&self.model)?;
         let Described { checkpoint, blueprint, recipe, snapshot, .. } = &described;
-        let (bytes, formats) = weights(&described).with_context(|| format!("cannot use {}", self.model))?;
+        let (Sizes { all: bytes, resident }, formats) =
+            weights(&described).with_context(|| format!("cannot use {}", self.model))?;
         let state = DecimalBytes((described.program().page_bytes() / PAGE_SLOTS) as u64);
         let (family, context) = match blueprint {
             Blueprint::Model(family, model) => {
@@ -51,7 +52,12 @@ impl Info {
             Err(reason) => format!("not on {}: {reason:#}", backend.device()),
         };
         let (bytes, memory) = (bytes as u64, backend.free_memory()? as u64);
-        let verdict = fit::verdict(bytes, described.format, memory);
+        let verdict = match [bytes, resident as u64].map(|bytes| fit::verdict(bytes, described.format, memory)) {
+            [whole, part] if whole == "no" && part == "yes" => {
+                "with weights on disk, as `tensorfold plan` shows".into()
+            }
+            [whole, _] => whole,
+        };
         let downloaded = if checkpoint.has_weights()? { "yes" } else { "no" };
         let lines = [
             ("Model", Some(described.name.clone())),
@@ -60,6 +66,7 @@ impl Info {
             ("Size", Some(DecimalBytes(bytes).to_string())),
             ("Context", context),
             ("Licence", licence.or(Some("not stated".into()))),
+            ("Terms", recipe.and_then(|recipe| recipe.terms.clone())),
             ("Drafter", recipe.and_then(|recipe| recipe.drafter.clone())),
             ("Downloaded", Some(downloaded.into())),
             ("Runs", Some(runs)),
@@ -73,13 +80,33 @@ impl Info {
     }
 }
 
-/// Their size and formats: from the files' headers if they are here, which checks each tensor's name and shape, and
+/// Of the weights.
+struct Sizes {
+    all: usize,
+    /// Those that cannot be left on disk.
+    resident: usize,
+}
+
+impl Sizes {
+    fn of(program: &Program, weights: &dyn Weights) -> Result<Self> {
+        let (on_device, experts) = (program.weight_bytes(weights)?, program.expert_bytes(weights)?);
+        Ok(Self { all: on_device + program.table_bytes(weights)?, resident: on_device - experts.len() })
+    }
+}
+
+/// Their sizes and formats: from the files' headers if they are here, which checks each tensor's name and shape, and
 /// otherwise from the config.
-fn weights(described: &Described) -> Result<(usize, HashSet<Format>)> {
+fn weights(described: &Described) -> Result<(Sizes, HashSet<Format>)> {
     let checkpoint = &described.checkpoint;
     if !checkpoint.has_weights()? {
+        // Some drafters' configs do not say that they are packed.
+        if let Some(recipe) =
+            described.recipe.filter(|recipe| recipe.model_type.is_none() && recipe.format != described.format)
+        {
+            return Ok((Sizes { all: recipe.bytes as usize, resident: recipe.bytes as usize }, [recipe.format].into()));
+        }
         let (formats, outline) = (checkpoint.declared_formats()?.into_iter().collect(), checkpoint.outline()?);
-        return Ok((described.program().clone().with_bases(&outline)?.weight_bytes(&outline)?, formats));
+        return Ok((Sizes::of(&described.program().clone().with_bases(&outline)?, &outline)?, formats));
     }
     let weights = checkpoint.weights()?;
     let program = described.program_for(&weights)?.with_bases(&weights)?;
@@ -87,5 +114,5 @@ fn weights(described: &Described) -> Result<(usize, HashSet<Format>)> {
         vector.read(&weights)?;
     }
     let formats = program.own_matrices().map(|matrix| matrix.format(&weights)).collect::<Result<_>>()?;
-    Ok((program.weight_bytes(&weights)?, formats))
+    Ok((Sizes::of(&program, &weights)?, formats))
 }

@@ -8,9 +8,9 @@ use indicatif::DecimalBytes;
 use super::compiled::Compiled;
 use super::device::DeviceArgs;
 use super::drafts::{DraftArgs, Prepared};
-use super::fetch::{self, Described};
+use super::fetch::Described;
 use super::sharing::{DiskArgs, SharingArgs};
-use super::sizing::{Sizing, outline};
+use super::sizing::Sizing;
 use crate::backend::Backend;
 use crate::chat::Chat;
 use crate::checkpoint::Format;
@@ -59,7 +59,7 @@ impl ModelArgs {
     /// The device, and all of the model but its weights.
     pub fn open(&self) -> Result<(Box<dyn Backend>, Described)> {
         let backend = self.device.open()?;
-        let described = fetch::describe(&self.model)?.with_kv_type(self.device.kv_dtype);
+        let described = self.device.describe(&self.model)?;
         let window = described.model()?.1.context;
         ensure!(
             self.asked_context().is_none_or(|context| (2..=window).contains(&context)),
@@ -76,6 +76,7 @@ impl ModelArgs {
             device: &self.device,
             context: self.asked_context(),
             cache_bytes: self.sharing.prompt_cache_gib,
+            counts_tables: backend.shares_host_memory(),
         }
     }
 
@@ -89,11 +90,11 @@ impl ModelArgs {
         if !described.checkpoint.has_weights()? {
             // Only a drafter that was named is never given up.
             let drafter = self.drafts.is_named().then(|| self.drafts.outline(sizing)).transpose()?.flatten();
-            sizing.fit(&outline(&described, self.device.quantize)?, drafter.as_ref())?;
+            sizing.fit(&sizing.outline(None)?, drafter.as_ref())?;
         }
         let named = self.drafts.named(backend, &described)?;
         let earlier = described.checkpoint.stamp().ok();
-        let target = Compiled::fetch(backend, &described, self.device.quantize)?;
+        let target = self.device.placement.apply(&Compiled::fetch(backend, &described, self.device.quantize)?)?;
         if let Some(bits) = self.device.quantize.filter(|_| !matches!(described.format, Format::Dense(_))) {
             eprintln!("{} is packed already, so --quantize {bits} changes only what it left unpacked.", described.name);
         }
@@ -120,19 +121,16 @@ impl ModelArgs {
             let state = if target.program.recurrents.is_empty() { "windows" } else { "recurrent state" };
             context += &format!(", with {state} for {sequences} at once");
         }
+        let mut summary = vec![("device", backend.device()), ("precision", target.precision(backend)?)];
+        summary.extend(target.on_disk()?.map(|weights| ("disk", weights)));
+        summary.extend([("drafter", drafts), ("context", context), ("cache", cache)]);
         Ok(Loaded {
-            summary: vec![
-                ("device", backend.device()),
-                ("precision", target.precision(backend)?),
-                ("drafter", drafts),
-                ("context", context),
-                ("cache", cache),
-            ],
+            summary,
             engine,
             chat,
             preferences: generation.preferences,
             fingerprint,
-            longest_round: longest_round(backend, target.program.weight_bytes(target.weights.as_ref())?),
+            longest_round: longest_round(backend, &target)?,
             name: described.name,
         })
     }
@@ -185,7 +183,11 @@ impl ModelArgs {
     }
 }
 
-/// A GPU's round takes under a second. One slow core may need minutes for each GB of weights, or for a long context.
-fn longest_round(backend: &dyn Backend, weight_bytes: usize) -> Duration {
-    Duration::from_mins(if backend.shares_host_memory() { 10 + 4 * (weight_bytes >> 30) as u64 } else { 2 })
+/// A GPU's round takes under a second. One slow core may need minutes for each GB of weights, or for a long context,
+/// and a slow disk some seconds for each GB of experts.
+fn longest_round(backend: &dyn Backend, Compiled { program, weights, .. }: &Compiled) -> Result<Duration> {
+    let is_fetched = program.held(weights.as_ref())?.iter().any(Option::is_some);
+    let fetched = if is_fetched { program.expert_bytes(weights.as_ref())?.end >> 30 } else { 0 };
+    let gib = (program.weight_bytes(weights.as_ref())? >> 30) + fetched;
+    Ok(Duration::from_mins(if backend.shares_host_memory() { 10 + 4 * gib } else { 2 + fetched / 4 } as u64))
 }

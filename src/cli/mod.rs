@@ -13,6 +13,7 @@ mod fixture;
 mod info;
 mod load;
 mod models;
+mod placement;
 mod plan;
 mod progress;
 mod pull;
@@ -53,6 +54,8 @@ enum Command {
 pub fn run() -> ExitCode {
     #[cfg(target_os = "macos")]
     crate::backend::metal::relax_watchdog();
+    // A checkpoint's files stay open, and the usual limit would run out before a server's queue does.
+    rlimit::increase_nofile_limit(2 * crate::server::MOST_CONNECTIONS as u64).ok();
     let matches = Command::command().get_matches();
     let flags = matches.subcommand().map_or(&matches, |(_, flags)| flags);
     let result = match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {

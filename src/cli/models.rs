@@ -38,7 +38,8 @@ impl Models {
         }
         text += &format!(
             "This machine has {} for models. Other checkpoints of these families work too, as safetensors in\n\
-             bf16, f16, f32, NVFP4, FP8, EXL3 or MLX's formats: `tensorfold info MODEL` checks one without its weights.\n",
+             bf16, f16, f32, NVFP4, FP8, EXL3 or MLX's formats: `tensorfold info MODEL` checks one without its weights.\n\
+             A model with experts may run in less: `tensorfold plan MODEL` says what to leave on disk.\n",
             DecimalBytes(memory)
         );
         Ok(io::stdout().write_all(text.as_bytes())?)

@@ -5,9 +5,11 @@ use std::io::{self, Write};
 use anyhow::Result;
 use indicatif::DecimalBytes;
 
+use super::compiled::Compiled;
+use super::drafts::Prepared;
 use super::load::ModelArgs;
 use super::sharing::bytes;
-use super::sizing::{Sizing, outline};
+use super::sizing::Sizing;
 use crate::backend::Precision;
 use crate::backend::allowance::{Allowance, GIB};
 use crate::backend::cpu::Cpu;
@@ -33,10 +35,13 @@ pub struct Plan {
     model: ModelArgs,
 }
 
-/// One way to serve the model, and the flags that choose it beyond those that were given.
-struct Way {
-    budget: Budget,
-    flags: Vec<String>,
+/// One way to serve the model: the flags that choose it beyond those that were given, and what it takes.
+type Way = (Vec<String>, Budget);
+
+/// The model as the flags have it.
+struct Subject {
+    target: Compiled,
+    drafter: Option<Prepared>,
 }
 
 impl Plan {
@@ -46,53 +51,46 @@ impl Plan {
         }
         let (backend, described) = self.model.open()?;
         let sizing = self.model.sizing(backend.as_ref(), &described);
-        let (target, drafter) = (outline(&described, sizing.device.quantize)?, self.model.drafts.outline(sizing)?);
-        let ways_on = |sizing: Sizing| -> Result<Vec<Way>> {
-            let mut ways = Vec::new();
-            for bits in [None].into_iter().chain(sizing.narrower_bits().map(Some)) {
-                let target = outline(&described, bits.or(sizing.device.quantize))?;
-                let mut flags = Vec::from_iter(bits.map(|bits| format!("--quantize {bits}")));
-                ways.push(Way { budget: sizing.budget(&target, drafter.as_ref())?, flags: flags.clone() });
-                if drafter.is_some() {
-                    flags.push("--drafter none".into());
-                    ways.push(Way { budget: sizing.budget(&target, None)?, flags });
-                }
-            }
-            Ok(ways)
-        };
-        let (ways, on_host) = (ways_on(sizing)?, backend.shares_host_memory());
+        let subject = Subject { target: sizing.outline(None)?, drafter: self.model.drafts.outline(sizing)? };
+        let (usual, on_host) = (Allowance::default(), backend.shares_host_memory());
         let cpu = (!on_host).then(|| Cpu::new(Cpu::default_threads(), Precision::Auto)).transpose()?;
-        let cpu_ways = cpu.map(|cpu| ways_on(Sizing { backend: &cpu, ..sizing })).transpose()?;
+        let in_ram = cpu.as_ref().map_or(sizing, |cpu| Sizing { backend: cpu, counts_tables: true, ..sizing });
+        let on_gpu = Sizing { counts_tables: false, ..sizing };
+        let Budget { free, fixed, page, sequence, .. } = on_gpu.budget(&subject.target, subject.drafter.as_ref())?;
 
-        let (usual, window) = (Allowance::default(), sizing.window()?);
-        let Budget { free, fixed, page, sequence, .. } = ways[0].budget;
+        let sized = |sizes: &[u64], what: &str, free: &dyn Fn(usize) -> usize| {
+            let gib = |bytes: u64| (bytes as f64 / GIB as f64 * 1e3).round() / 1e3;
+            Vec::from_iter(sizes.iter().map(|&size| (format!("{} GiB {what}", gib(size)), free(size as usize))))
+        };
+        let here = [vec![("this machine".into(), free)], sized(&self.memory_gb, "budget", &|size| size)].concat();
+        let ram =
+            sized(&self.ram, "RAM", &|size| if on_host { backend.share_of_host(size) } else { usual.of_host(size) });
         let mut rows = vec![HEADINGS.map(String::from).to_vec()];
-        let mut add = |name, free, ways: &[Way]| rows.push(row(name, free, ways, sizing.context, window));
-        add("this machine".into(), free, &ways);
-        let gib = |bytes: u64| (bytes as f64 / GIB as f64 * 1e3).round() / 1e3;
-        for &size in &self.memory_gb {
-            add(format!("{} GiB budget", gib(size)), size as usize, &ways);
-        }
-        for &size in &self.ram {
-            let free = if on_host { backend.share_of_host(size as usize) } else { usual.of_host(size as usize) };
-            add(format!("{} GiB RAM", gib(size)), free, cpu_ways.as_ref().unwrap_or(&ways));
-        }
-        for &size in &self.vram {
-            add(format!("{} GiB GPU", gib(size)), usual.of_gpu(size as usize), &ways);
+        for (sizing, machines) in
+            [(sizing, here), (in_ram, ram), (on_gpu, sized(&self.vram, "GPU", &|size| usual.of_gpu(size)))]
+        {
+            rows.extend(subject.rows(sizing, machines)?);
         }
 
+        let Subject { target, drafter } = subject;
         let weights = target.program.weight_bytes(target.weights.as_ref())?;
         let drafts = drafter.as_ref().map(|it| it.compiled.program.weight_bytes(it.compiled.weights.as_ref()));
         let drafts = drafts.transpose()?.unwrap_or(0);
-        let lines = [
+        let tables = Some(target.table_bytes()?).filter(|&bytes| bytes > 0);
+        let tables = tables.map(|bytes| ("Tables", format!("{} of n-grams, in the host's memory", size(bytes))));
+        let model = [
             ("Model", described.name.clone()),
             ("Device", backend.device()),
             ("Weights", format!("{} ({})", size(weights), target.format_names()?)),
+        ];
+        let beside = [
             ("Drafter", drafter.map_or("none".into(), |drafter| format!("{} ({})", size(drafts), drafter.name))),
             ("Workspace", size(fixed - weights - drafts)),
             ("State", format!("{} a token, and {} a request", size(page / PAGE_SLOTS), size(sequence))),
         ];
-        let mut text: String = lines.iter().map(|(label, value)| format!("{label:12}{value}\n")).collect();
+        let lines =
+            model.into_iter().chain(tables).chain(target.on_disk()?.map(|words| ("On disk", words))).chain(beside);
+        let mut text: String = lines.map(|(label, value)| format!("{label:12}{value}\n")).collect();
         text += &format!("\n{}\n", table(&rows));
         text += "At once counts requests that each fill the context. Peak is with every page in use.\n";
         if on_host && !self.vram.is_empty() {
@@ -102,11 +100,42 @@ impl Plan {
     }
 }
 
-/// For the first way that fits in `free` bytes.
-fn row(name: String, free: usize, ways: &[Way], context: Option<usize>, window: usize) -> Vec<String> {
-    let fitting = ways.iter().find_map(|way| Some((way, Budget { free, ..way.budget }.fit(context, window).ok()?)));
+impl Subject {
+    /// One for each machine, given with its free bytes. Weights stay on disk only where no other way fits.
+    fn rows(&self, sizing: Sizing, machines: Vec<(String, usize)>) -> Result<Vec<Vec<String>>> {
+        let (window, ways) = (sizing.window()?, if machines.is_empty() { Vec::new() } else { self.ways(sizing)? });
+        let rows = machines.into_iter().map(|(name, free)| {
+            let fitted = |(flags, budget): Way| {
+                Some((flags, budget, Budget { free, ..budget }.fit(sizing.context, window).ok()?))
+            };
+            let fitting = match ways.iter().cloned().find_map(fitted) {
+                None => sizing.placement_within(free, &self.target, self.drafter.as_ref())?.and_then(fitted),
+                resident => resident,
+            };
+            Ok(row(name, free, fitting))
+        });
+        rows.collect()
+    }
+
+    /// From the way that was asked for to the smallest.
+    fn ways(&self, sizing: Sizing) -> Result<Vec<Way>> {
+        let mut ways = Vec::new();
+        for bits in [None].into_iter().chain(sizing.narrower_bits().map(Some)) {
+            let (target, mut flags) =
+                (sizing.outline(bits)?, Vec::from_iter(bits.map(|bits| format!("--quantize {bits}"))));
+            ways.push((flags.clone(), sizing.budget(&target, self.drafter.as_ref())?));
+            if self.drafter.is_some() {
+                flags.push("--drafter none".into());
+                ways.push((flags, sizing.budget(&target, None)?));
+            }
+        }
+        Ok(ways)
+    }
+}
+
+fn row(name: String, free: usize, fitting: Option<(Vec<String>, Budget, Fit)>) -> Vec<String> {
     let cells = match fitting {
-        Some((Way { budget, flags }, Fit { context, pages, sequences })) => {
+        Some((flags, budget, Fit { context, pages, sequences })) => {
             let context_pages = context.div_ceil(PAGE_SLOTS);
             let (one, peak) = (budget.bytes(context_pages, 1), budget.bytes(pages, sequences));
             let at_once = (pages / context_pages).min(sequences);

@@ -27,6 +27,9 @@ impl Pull {
         };
         let models = repos.iter().map(describe).collect::<Result<Vec<_>>>()?;
         for (repo, described) in repos.iter().zip(models) {
+            if let Some(terms) = described.recipe.and_then(|recipe| recipe.terms.as_ref()) {
+                eprintln!("{repo}: {terms}");
+            }
             described.fetch_weights()?;
             writeln!(io::stdout(), "{repo} is in {}", described.checkpoint.dir.display())?;
         }

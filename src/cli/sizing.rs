@@ -1,19 +1,24 @@
 //! What a model and its drafter take of a device's memory, which needs no weights, and what helps when it is too much.
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use indicatif::DecimalBytes;
 
 use super::compiled::Compiled;
 use super::device::DeviceArgs;
 use super::drafts::Prepared;
 use super::fetch::Described;
+use super::placement::Placement;
 use crate::backend::Backend;
+use crate::backend::allowance::host_memory;
 use crate::checkpoint::Format;
 use crate::engine::{Budget, Fit, Shortfall};
+use crate::program::PAGE_SLOTS;
 
 /// What the process holds beside the model: its code and threads, and a tokenizer that grows with the vocabulary.
 const PROCESS_BYTES: usize = 20 << 20;
 const BYTES_A_TOKEN: usize = 450;
+/// Unless a context was asked for, a pool of experts that is proposed leaves room for this much.
+const CONTEXT_BESIDE_POOL: usize = 32_768;
 
 /// A model with the flags that decide its size.
 #[derive(Clone, Copy)]
@@ -23,6 +28,8 @@ pub struct Sizing<'a> {
     pub device: &'a DeviceArgs,
     pub context: Option<usize>,
     pub cache_bytes: Option<u64>,
+    /// Whether the budget is for the host's memory, in which n-gram tables lie.
+    pub counts_tables: bool,
 }
 
 /// For its sizes only: from the files' headers if they are here, and otherwise from the config.
@@ -38,6 +45,11 @@ impl Sizing<'_> {
         Ok(self.described.model()?.1.context)
     }
 
+    /// The model's [`outline`] under the flags, or with its weights packed to other `bits`.
+    pub fn outline(&self, bits: Option<usize>) -> Result<Compiled> {
+        self.device.placement.apply(&outline(self.described, bits.or(self.device.quantize))?)
+    }
+
     pub fn budget(&self, target: &Compiled, drafter: Option<&Prepared>) -> Result<Budget> {
         let (target, drafter) = Prepared::pair(target, drafter)?;
         let largest = target.capacity(self.backend, self.context.unwrap_or(self.window()?), 0, usize::MAX);
@@ -48,14 +60,53 @@ impl Sizing<'_> {
         } else if self.backend.shares_host_memory() {
             budget.fixed += PROCESS_BYTES + BYTES_A_TOKEN * target.program.vocabulary();
         }
+        budget.fixed += if self.counts_tables { target.table_bytes()? } else { 0 };
         Ok(budget)
     }
 
     /// Fails with the settings that would help.
     pub fn fit(&self, target: &Compiled, drafter: Option<&Prepared>) -> Result<(Budget, Fit)> {
+        if !self.counts_tables {
+            let [needed, free] = [target.table_bytes()?, host_memory()?].map(|bytes| DecimalBytes(bytes as u64));
+            ensure!(
+                needed.0 <= free.0,
+                "the n-gram tables need {needed} of the host's memory, and {free} is free. Try --ple-on-ssd"
+            );
+        }
         let budget = self.budget(target, drafter)?;
-        let fit = budget.fit(self.context, self.window()?);
-        Ok((budget, fit.map_err(|shortfall| self.explain(shortfall, budget.free, drafter.is_some()))?))
+        match budget.fit(self.context, self.window()?) {
+            Ok(fit) => Ok((budget, fit)),
+            Err(shortfall) => {
+                let on_disk = self.placement_within(budget.free, target, drafter)?.map(|(flags, _)| flags.join(" "));
+                Err(self.explain(shortfall, budget.free, drafter.is_some(), on_disk))
+            }
+        }
+    }
+
+    /// The further flags that leave least on disk and still fit in `free` bytes, if any do, and the budget under them.
+    pub fn placement_within(
+        &self,
+        free: usize,
+        target: &Compiled,
+        drafter: Option<&Prepared>,
+    ) -> Result<Option<(Vec<String>, Budget)>> {
+        let (given, window) = (self.device.placement, self.window()?);
+        let fitting = |placement: Placement| {
+            let budget = Budget { free, ..self.budget(&placement.apply(target)?, drafter)? };
+            anyhow::Ok(budget.fit(self.context, window).is_ok().then(|| (placement.flags_beyond(given), budget)))
+        };
+        let tables =
+            Placement { ple_on_ssd: given.ple_on_ssd || self.counts_tables && target.program.table.is_some(), ..given };
+        let experts = target.program.expert_bytes(target.weights.as_ref())?;
+        let with_pool = |bytes| fitting(Placement { ssd_experts: Some(bytes), ..tables });
+        let (least, resident) = (Placement::round_up(experts.start), fitting(tables)?);
+        if resident.is_some() || experts.is_empty() {
+            return Ok(resident);
+        }
+        let Some((_, smallest)) = with_pool(least)? else { return Ok(None) };
+        let pages = self.context.unwrap_or(window.min(CONTEXT_BESIDE_POOL)).div_ceil(PAGE_SLOTS);
+        let room = experts.start + free.saturating_sub(smallest.bytes(pages, 1));
+        with_pool(Placement::round_down(room).max(least))
     }
 
     /// The widths that `--quantize` could narrow the weights to, widest first.
@@ -64,14 +115,22 @@ impl Sizing<'_> {
         [8, 4].into_iter().filter(move |&bits| dense && given.is_none_or(|given| bits < given))
     }
 
-    fn explain(&self, Shortfall { context, needed, largest }: Shortfall, free: usize, drafter: bool) -> anyhow::Error {
+    fn explain(
+        &self,
+        Shortfall { context, needed, largest }: Shortfall,
+        free: usize,
+        drafter: bool,
+        on_disk: Option<String>,
+    ) -> anyhow::Error {
         let variable = match self.backend.shares_host_memory() {
             true => "TENSORFOLD_MEMORY_LIMIT_GB",
             false => "TENSORFOLD_MEMORY_RESERVE_GIB",
         };
         let remedies = [
             (largest > 0).then(|| format!("--context {largest}")),
-            (largest > 0 && !self.device.kv_dtype.is_packed()).then(|| "--kv-dtype int8".to_owned()),
+            (largest > 0 && self.described.program().states.iter().any(|state| !state.stored.is_packed()))
+                .then(|| "--kv-dtype int8".to_owned()),
+            on_disk,
             self.narrower_bits().last().map(|bits| format!("--quantize {bits}")),
             drafter.then(|| "--drafter none".to_owned()),
             self.backend.wires_host_memory().then(|| "--backend cpu".to_owned()),

@@ -38,45 +38,49 @@ impl BlockDrafter {
 
     /// Whether a pass is expected to raise the round's tokens a second, were each tree one path.
     fn pays(&self, asks: &[Ask], market: &Market) -> bool {
+        let drafts = self.block.size - self.block.silent_rows();
         let path = |ask: &Ask| {
             let confidence = self.ledger.confidence(ask);
-            (1..self.block.size.min(ask.depth + 1)).map(move |depth| confidence.powi(depth as i32))
+            (1..=drafts.min(ask.depth)).map(move |depth| confidence.powi(depth as i32))
         };
-        let asks = &asks[..asks.len().min(self.desk.capacity.outputs / (self.block.size - 1))];
+        let asks = &asks[..asks.len().min(self.desk.capacity.outputs / drafts)];
         let offered: Vec<f32> = asks.iter().flat_map(path).collect();
         let with = market.best(&offered, CAUTION * self.desk.costs.seconds(asks.len() * self.block.size));
         !asks.is_empty() && with.tokens_per_second > market.best(&[], 0.0).tokens_per_second
     }
 
-    /// Adds a request's block, and returns how many masks it has: none if there is no room for it.
+    /// Adds a request's block, and returns how deep it drafts: not at all if there is no room for it.
     fn join(&mut self, batch: &mut Batch, ask: &Ask) -> usize {
         let anchor = ask.tokens.len() - 1;
         let mut nodes = Node::chain(&vec![self.block.mask; self.block.size.min(self.desk.capacity.slots - anchor)]);
         nodes[0].token = ask.tokens[anchor];
-        nodes[1..].iter_mut().for_each(|node| node.output = Some(Output::Draw(Sampling::GREEDY)));
+        nodes[self.block.silent_rows()..]
+            .iter_mut()
+            .for_each(|node| node.output = Some(Output::Draw(Sampling::GREEDY)));
         if self.desk.end(ask.id) != anchor || !self.desk.push(batch, ask.id, &nodes, 0) {
             return 0;
         }
         batch.join_block();
-        nodes.len() - 1
+        nodes.len() - self.block.silent_rows()
     }
 
     /// One pass, for the requests that it has room for. The others get empty lattices.
     pub(super) fn lattices(&mut self, asks: &[Ask]) -> Result<Vec<Lattice>> {
         let mut batch = Batch::default();
-        let masks: Vec<usize> = asks.iter().map(|ask| self.join(&mut batch, ask)).collect();
+        let depths: Vec<usize> = asks.iter().map(|ask| self.join(&mut batch, ask)).collect();
         let scoring = Some(Arc::new(Scoring { top: self.block.candidates, ..Scoring::default() }));
         for row in batch.rows.iter_mut().filter(|row| row.output.is_some()) {
             row.steering = Some(Steering { scoring: scoring.clone(), ..Steering::default() });
         }
         let outcomes = self.desk.run(&batch)?;
-        let rank = self.codebooks.as_ref().map_or(0, Codebooks::rank);
-        let readout = if rank * outcomes.len() > 0 { self.desk.runner.readout(outcomes.len())? } else { Vec::new() };
+        let has_readout = self.codebooks.is_some() && !outcomes.is_empty();
+        let readout = if has_readout { self.desk.runner.readout(outcomes.len())? } else { Vec::new() };
+        let rank = readout.len() / outcomes.len().max(1);
         let mut levels = outcomes.into_iter().enumerate().map(|(at, outcome)| {
             let candidates = if let Outcome::Scored(_, logprobs) = outcome { logprobs.top } else { Vec::new() };
             (candidates, &readout[at * rank..][..rank])
         });
-        Ok(masks.into_iter().map(|masks| Lattice::new(levels.by_ref().take(masks))).collect())
+        Ok(depths.into_iter().map(|depth| Lattice::new(levels.by_ref().take(depth))).collect())
     }
 
     /// Only drafts that reach `floor` get children.

@@ -1,6 +1,7 @@
 //! A block's candidates at each depth, and how likely each is after a given token and under the target's noise.
 
 use std::cell::OnceCell;
+use std::iter::repeat;
 
 use anyhow::Result;
 use half::bf16;
@@ -9,42 +10,38 @@ use rayon::prelude::*;
 use super::Ask;
 use super::ledger::beliefs;
 use crate::checkpoint::{Shape, Weights};
+use crate::models::drafters::CodebookSpec;
 use crate::sampling::Noise;
 
 const CHILDREN: usize = 4;
-/// A candidate scores `(logit + EDGE_SHARE · edge + NOISE_SHARE · temperature · noise) / SOFTENING`. A block predicts
+/// A candidate scores `(logit + share · edge + NOISE_SHARE · temperature · noise) / SOFTENING`. A block predicts
 /// each position without the tokens before it, so it is less sure than its scores say. These are the figures that the
 /// original TensorFold found best with the published DFlash2.
-const EDGE_SHARE: f32 = 0.6;
 const NOISE_SHARE: f32 = 0.7;
 const SOFTENING: f32 = 1.5;
 
-/// DFlash2's selector. A search reads few of its rows, so it stays in host memory.
+/// A search reads few of their rows, so they stay in host memory.
 pub struct Codebooks {
     rank: usize,
+    share: f32,
     /// For a token as the one before a candidate, and as the candidate.
     tables: [Vec<bf16>; 2],
 }
 
 impl Codebooks {
-    /// Each has a row for every token.
-    pub fn read(weights: &dyn Weights, modules: [&str; 2], shape: Shape) -> Result<Self> {
-        let [before, own] = modules.map(|module| {
+    pub fn read(weights: &dyn Weights, &CodebookSpec { ref modules, shape, share }: &CodebookSpec) -> Result<Self> {
+        let [before, own] = modules.each_ref().map(|module| {
             let (matrix, mut table) = (weights.matrix(module, shape)?, vec![bf16::ZERO; shape.outputs * shape.inputs]);
             table.par_chunks_mut(shape.inputs).enumerate().for_each(|(token, row)| {
                 row.iter_mut().enumerate().for_each(|(at, value)| *value = bf16::from_f32(matrix.get(token, at)));
             });
             anyhow::Ok(table)
         });
-        Ok(Self { rank: shape.inputs, tables: [before?, own?] })
+        Ok(Self { rank: shape.inputs, share, tables: [before?, own?] })
     }
 
     pub fn bytes(shape: Shape) -> usize {
         2 * shape.outputs * shape.inputs * size_of::<bf16>()
-    }
-
-    pub fn rank(&self) -> usize {
-        self.rank
     }
 
     fn row(&self, table: usize, token: u32) -> impl Iterator<Item = f32> {
@@ -60,7 +57,7 @@ pub struct Lattice {
 struct Level {
     /// Tokens with their log probabilities.
     candidates: Vec<(u32, f32)>,
-    /// The row's readout.
+    /// The row's readout, if the drafter has one.
     state: Vec<f32>,
     /// Each candidate's own code times that state. A search may never come this deep.
     keys: OnceCell<Vec<f32>>,
@@ -83,9 +80,11 @@ impl Lattice {
             return candidates.iter().map(|&(token, logprob)| (token, logprob, 0.0)).collect();
         };
         let keys = keys.get_or_init(|| {
-            let mut keys = Vec::with_capacity(candidates.len() * state.len());
+            let mut keys = Vec::with_capacity(candidates.len() * codebooks.rank);
             for &(token, _) in candidates {
-                keys.extend(codebooks.row(1, token).zip(state).map(|(code, state)| code * state));
+                keys.extend(
+                    codebooks.row(1, token).zip(state.iter().chain(repeat(&1.0))).map(|(code, state)| code * state),
+                );
             }
             keys
         });
@@ -98,8 +97,9 @@ impl Lattice {
     pub fn children(&self, ask: &Ask, depth: usize, before: u32, codebooks: Option<&Codebooks>) -> Vec<(u32, f32)> {
         let noise = Noise::at(ask.sampling.seed, (ask.tokens.len() + depth) as u32);
         let noise_share = NOISE_SHARE * ask.sampling.temperature.max(0.0);
+        let edge_share = codebooks.map_or(0.0, |codebooks| codebooks.share);
         let scored = self.scores(depth, before, codebooks).into_iter().map(|(token, logprob, edge)| {
-            (token, (logprob + EDGE_SHARE * edge + noise_share * noise.of(token)) / SOFTENING)
+            (token, (logprob + edge_share * edge + noise_share * noise.of(token)) / SOFTENING)
         });
         let mut children = beliefs(&scored.filter(|(_, score)| score.is_finite()).collect::<Vec<_>>());
         children.sort_by(|a, b| b.1.total_cmp(&a.1));

@@ -8,11 +8,12 @@ use std::sync::{Arc, Mutex};
 use safetensors::SafeTensors;
 
 use super::*;
+use crate::backend::check::check_close;
 use crate::backend::cpu::Cpu;
 use crate::backend::{Backend, Precision};
-use crate::checkpoint::{Checkpoint, Shape, Stored};
+use crate::checkpoint::{Checkpoint, Stored};
 use crate::models::Family;
-use crate::models::drafters::{Attached, Kind};
+use crate::models::drafters::{Attached, Block, Kind};
 use crate::program::reference::Machine;
 use crate::program::{Batch, Capacity, Node, Outcome, Output, Program, Relocation, Runner, address};
 
@@ -21,6 +22,17 @@ const DRAFTERS: [&str; 6] =
     ["trained", "trained-mtp-4bit", "trained-dflash2", "trained-dflash", "gemma4_text-assistant", "gemma4_text-dflash"];
 /// Their weights and their targets' are random, so their drafts do not land.
 const RANDOM_HEADS: [&str; 2] = ["qwen3_5_moe-mtp-4bit", "nemotron_h-mtp-4bit"];
+/// The same for families with several streams. The first five are heads inside their targets' checkpoints.
+const BRAIDED: [&str; 8] = [
+    "qwen4_exp",
+    "qwen4_exp-4bit",
+    "glm5_next",
+    "glm5_next-4bit",
+    "deepseek_v4",
+    "deepseek_v4-mtp-4bit",
+    "deepseek_v4-dspark",
+    "deepseek_v4-dspark-4bit",
+];
 /// Which logits the fixtures keep.
 const STRIDE: usize = 8;
 /// Its first chunk is out of DFlash2's window.
@@ -41,13 +53,16 @@ struct Pair {
 
 impl Pair {
     fn open(name: &str) -> Self {
-        let [(target, weights), (drafter, own)] = [name.split('-').next().unwrap(), name].map(|name| {
+        let open = |name: &str| {
             let checkpoint = Checkpoint::open(&fixture(name)).unwrap();
             (checkpoint.config.clone(), checkpoint.weights().unwrap())
-        });
+        };
+        let (drafter, own) = open(name);
+        let is_target = fixture(name).join("tokenizer.json").exists();
+        let (target, weights) = open(if is_target { name } else { name.split('-').next().unwrap() });
         let (family, tensors) = (Family::of(&target).unwrap(), |name: &str| own.shape(name));
         let mut attached = match Kind::of(&drafter) {
-            Some(kind) => kind.build_for(&drafter, &tensors).unwrap(),
+            Some(kind) => kind.build_for(&Kind::config_beside(&drafter, &target), &tensors).unwrap(),
             None => family.head_among(&drafter, &tensors).unwrap().unwrap(),
         };
         let program = family.build_for(&target, &|name| weights.shape(name)).unwrap().program;
@@ -72,20 +87,22 @@ impl Pair {
 
     /// How far `logits` lie from those after `depth` drafts of the round whose pending token is at `anchor`.
     fn error(&self, anchor: usize, depth: usize, logits: &[f32]) -> Option<f32> {
-        let expected: Vec<f32> = self.values("logits", &[anchor - 1, depth])?;
+        // Where `logits` are the target's, the head's have another name.
+        let file = SafeTensors::deserialize(&self.expected).unwrap();
+        let name = ["unmasked_head_logits", "head_logits"].into_iter().find(|name| file.tensor(name).is_ok());
+        let expected: Vec<f32> = self.values(name.unwrap_or("logits"), &[anchor - 1, depth])?;
         let error: f32 = expected.iter().zip(logits.iter().step_by(STRIDE)).map(|(a, b)| (a - b).powi(2)).sum();
         Some((error / expected.iter().map(|logit| logit * logit).sum::<f32>()).sqrt())
     }
 
     fn codebooks(&self) -> Option<Codebooks> {
-        let shape = Shape { outputs: self.target.0.vocabulary(), inputs: 32 };
-        Some(Codebooks::read(&self.drafter.1, self.drafter.0.block?.codebooks?, shape).unwrap())
+        Some(Codebooks::read(&self.drafter.1, self.drafter.0.codebooks.as_ref()?).unwrap())
     }
 }
 
 #[test]
 fn the_reference_matches_each_drafter_s_package() {
-    for name in DRAFTERS.into_iter().chain(RANDOM_HEADS) {
+    for name in DRAFTERS.into_iter().chain(RANDOM_HEADS).chain(BRAIDED) {
         let pair = Pair::open(name);
         let (text, (attached, weights)) = (&pair.text[..40], &pair.drafter);
         let mut target = Machine::new(&pair.target.0, &pair.target.1, None).unwrap();
@@ -95,7 +112,9 @@ fn the_reference_matches_each_drafter_s_package() {
         let logits = match attached.block {
             Some(block) => {
                 drafter.run_context(0, &states[..anchor]);
-                drafter.run(anchor, &[vec![text[anchor]], vec![block.mask; block.size - 1]].concat(), &[]).split_off(1)
+                drafter
+                    .run(anchor, &[vec![text[anchor]], vec![block.mask; block.size - 1]].concat(), &[])
+                    .split_off(block.silent_rows())
             }
             None if attached.program.borrows_states => {
                 let mut state = states[anchor - 1].clone();
@@ -125,7 +144,7 @@ fn the_reference_matches_each_drafter_s_package() {
 struct Spy {
     inner: Box<dyn Runner>,
     text: Vec<u32>,
-    is_block: bool,
+    block: Option<Block>,
     /// The anchor and depth of each row on the text that left an entry on the shelf.
     entries: HashMap<usize, (usize, usize)>,
     seen: Arc<Mutex<Vec<Seen>>>,
@@ -145,10 +164,10 @@ impl Runner for Spy {
             let (row, Outcome::Logits(logits)) = (&batch.rows[index], outcome) else { panic!("no logits") };
             let position = row.next_position() as usize - 1;
             let on_text = self.text.get(position) == Some(&row.token);
-            let place = match self.entries.get(&(row.feed as usize)) {
-                _ if self.is_block => Some((position - index, index - 1)),
+            let place = match (self.block, self.entries.get(&(row.feed as usize))) {
+                (Some(block), _) => Some((position - index, index - block.silent_rows())),
                 _ if (row.feed as usize) < CAPACITY.rows => Some((position, 0)),
-                fed => fed.filter(|_| on_text).map(|&(anchor, depth)| (anchor, depth + 1)),
+                (_, fed) => fed.filter(|_| on_text).map(|&(anchor, depth)| (anchor, depth + 1)),
             };
             self.entries.remove(&(batch.shelf_at + output));
             if let Some((anchor, depth)) = place {
@@ -186,6 +205,7 @@ fn decode(target: &mut dyn Runner, drafter: &mut dyn Drafter, text: &[u32]) -> (
         nodes.extend(drafts.map(|(token, parent)| Node { token, parent: Some(parent), output: None }));
         let mut batch = Batch::default();
         batch.push(&pages, stored, &nodes, 0);
+        batch.follow(&text[..stored]);
         batch.recur(0, std::mem::take(&mut replay), chunk);
         target.run(&batch).unwrap();
 
@@ -209,35 +229,63 @@ fn decode(target: &mut dyn Runner, drafter: &mut dyn Drafter, text: &[u32]) -> (
     (rejections, detours)
 }
 
+/// Decodes a pair's text. Returns the errors of the drafter's rows in order of size, the last anchor, and what
+/// [`decode`] does.
+fn rounds(backend: &dyn Backend, name: &str) -> (Vec<f32>, usize, (usize, usize)) {
+    let (pair, seen) = (Pair::open(name), Arc::new(Mutex::new(Vec::new())));
+    let (Attached { program, block, .. }, weights) = &pair.drafter;
+    let mut target = backend.load(&pair.target.0, &pair.target.1, CAPACITY).unwrap();
+    // With a window, the text outgrows these pages unless old ones are freed.
+    let pages = if block.is_some_and(|block| block.window.is_some()) { 2 } else { 3 };
+    let inner = target.attach(program, weights, Capacity { pages, ..CAPACITY }).unwrap();
+    let spy = Spy { inner, text: pair.text.clone(), block: *block, entries: HashMap::new(), seen: Arc::clone(&seen) };
+    let desk = Desk::new(Box::new(spy), Costs::new(vec![(1, 1e-9)]).fixed());
+    let mut drafter: Box<dyn Drafter> = match *block {
+        Some(block) => Box::new(BlockDrafter::new(desk, block, pair.codebooks()).unwrap()),
+        None if program.borrows_states => Box::new(AssistantDrafter::new(desk, program.vocabulary(), Bounds::NONE)),
+        None => Box::new(MtpDrafter::new(desk, program.vocabulary(), Bounds::NONE)),
+    };
+    seen.lock().unwrap().clear();
+    let outcome = decode(target.as_mut(), drafter.as_mut(), &pair.text);
+
+    let seen = seen.lock().unwrap();
+    let mut errors = Vec::from_iter(seen.iter().filter_map(|(anchor, depth, row)| pair.error(*anchor, *depth, row)));
+    errors.sort_by(f32::total_cmp);
+    let (median, worst) = (errors[errors.len() / 2], errors[errors.len() - 1]);
+    println!("{name}: {} rows, off by {median:.1e} in the median and {worst:.1e} at worst; {outcome:?}", errors.len());
+    (errors, seen.last().unwrap().0, outcome)
+}
+
 fn check_rounds(backend: &dyn Backend) {
     for name in DRAFTERS {
-        let (pair, seen) = (Pair::open(name), Arc::new(Mutex::new(Vec::new())));
-        let (Attached { program, block, .. }, weights) = &pair.drafter;
-        let mut target = backend.load(&pair.target.0, &pair.target.1, CAPACITY).unwrap();
-        // With a window, the text outgrows these pages unless old ones are freed.
-        let pages = if block.is_some_and(|block| block.window.is_some()) { 2 } else { 3 };
-        let inner = target.attach(program, weights, Capacity { pages, ..CAPACITY }).unwrap();
-        let (text, entries) = (pair.text.clone(), HashMap::new());
-        let spy = Spy { inner, text, is_block: block.is_some(), entries, seen: Arc::clone(&seen) };
-        let desk = Desk::new(Box::new(spy), Costs::new(vec![(1, 1e-9)]).fixed());
-        let mut drafter: Box<dyn Drafter> = match *block {
-            Some(block) => Box::new(BlockDrafter::new(desk, block, pair.codebooks()).unwrap()),
-            None if program.borrows_states => Box::new(AssistantDrafter::new(desk, program.vocabulary(), Bounds::NONE)),
-            None => Box::new(MtpDrafter::new(desk, program.vocabulary(), Bounds::NONE)),
-        };
-        seen.lock().unwrap().clear();
-        let (rejections, detours) = decode(target.as_mut(), drafter.as_mut(), &pair.text);
-
-        let seen = seen.lock().unwrap();
-        let mut errors: Vec<f32> =
-            seen.iter().filter_map(|(anchor, depth, row)| pair.error(*anchor, *depth, row)).collect();
-        errors.sort_by(f32::total_cmp);
-        let (median, worst) = (errors[errors.len() / 2], errors[errors.len() - 1]);
-        println!("{name}: {} rows, off by {median:.1e} in the median and {worst:.1e} at worst", errors.len());
+        let (errors, anchor, (rejections, detours)) = rounds(backend, name);
         // Rounding to 16 bits is magnified where a trained model is torn between two words.
-        assert!(median < 1e-2 && worst < 1e-1, "{name}");
-        println!("{rejections} rejections, {detours} detours");
-        assert!(errors.len() > 30 && seen.last().unwrap().0 > 140 && rejections > 2 && detours > 0, "{name}");
+        assert!(errors[errors.len() / 2] < 1e-2 && errors[errors.len() - 1] < 1e-1, "{name}");
+        assert!(errors.len() > 30 && anchor > 140 && rejections > 2 && detours > 0, "{name}");
+    }
+    for name in BRAIDED {
+        let (errors, anchor, (rejections, _)) = rounds(backend, name);
+        // Where two experts or two groups of keys all but tie, rounding may choose the other.
+        assert!(errors[errors.len() / 2] < 2e-2 && errors[errors.len() * 4 / 5] < 5e-2, "{name}");
+        assert!(errors.len() > 20 && anchor > 64 && rejections > 2, "{name}");
+    }
+}
+
+/// DSpark's edges are the Markov terms of its package.
+#[test]
+fn dspark_s_codebooks_give_its_markov_terms() {
+    for name in &BRAIDED[6..] {
+        let (pair, anchor) = (Pair::open(name), 30);
+        let candidates =
+            Vec::from_iter((0..pair.target.0.vocabulary() as u32).step_by(STRIDE).map(|token| (token, 0.0)));
+        let lattice = lattice::Lattice::new((0..5).map(|_| (candidates.clone(), &[][..])));
+        for depth in 0..5 {
+            let [plain, adjusted] =
+                ["logits", "markov_logits"].map(|name| pair.values::<f32>(name, &[anchor - 1, depth]).unwrap());
+            let scores = lattice.scores(depth, pair.text[anchor + depth], pair.codebooks().as_ref());
+            let terms = Vec::from_iter(adjusted.iter().zip(plain).map(|(adjusted, plain)| adjusted - plain));
+            check_close(&[terms], &[scores.iter().map(|score| score.2).collect()], 1e-2, 0).unwrap();
+        }
     }
 }
 

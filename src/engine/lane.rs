@@ -242,6 +242,7 @@ impl Lane {
         }
         window.first_row = batch.rows.len();
         batch.push(&self.pages, self.stored, &nodes, 0);
+        batch.follow(&self.tokens[..self.stored]);
         if self.is_restricted() || self.tally.is_some() || self.scoring.is_some() {
             let drawing = batch.rows[window.first_row..].iter_mut().filter(|row| row.output.is_some());
             for (at, row) in drawing.enumerate() {

@@ -21,9 +21,9 @@ pub struct Decoder {
     num_attention_heads: usize,
     num_key_value_heads: Option<usize>,
     pub head_dim: Option<usize>,
-    max_position_embeddings: usize,
+    pub max_position_embeddings: usize,
     rms_norm_eps: Option<f32>,
-    tie_word_embeddings: Option<bool>,
+    pub tie_word_embeddings: Option<bool>,
     hidden_act: Option<String>,
     attention_bias: Option<bool>,
     mlp_bias: Option<bool>,
@@ -148,7 +148,7 @@ impl Decoder {
         self.head_dim.unwrap_or(self.hidden_size / self.num_attention_heads.max(1))
     }
 
-    fn rotary_dims(&self) -> usize {
+    pub fn rotary_dims(&self) -> usize {
         (self.head_dim() as f64 * self.rotary_share.unwrap_or(1.0)) as usize
     }
 
@@ -194,5 +194,11 @@ impl Decoder {
 pub fn check_size(name: &str, value: usize, multiple: usize, most: usize) -> Result<()> {
     ensure!((1..=most).contains(&value), "{name} is {value}, outside 1 to {most}");
     ensure!(value.is_multiple_of(multiple), "{name} is {value}, which is not a multiple of {multiple}");
+    Ok(())
+}
+
+pub fn check_power_of_two(name: &str, value: usize, least: usize, most: usize) -> Result<()> {
+    let is_fit = value.is_power_of_two() && (least..=most).contains(&value);
+    ensure!(is_fit, "{name} is {value}, which is not a power of two from {least} to {most}");
     Ok(())
 }

@@ -1,9 +1,13 @@
 //! The model families. Each turns a config into a program, and knows no backend, weight format or request.
 
 mod bonsai;
+mod braided;
 mod decoder;
+mod deepseek;
 pub mod drafters;
+mod flash_next;
 mod gemma4;
+mod glm;
 mod llama;
 mod mixture;
 mod nemotron_h;
@@ -43,6 +47,19 @@ pub const FAMILIES: &[Family] = &[
     },
     Family { name: "Gemma 4", model_type: "gemma4", build: gemma4::build, head: None },
     Family { name: "Ternary Bonsai 2", model_type: "prism_hadamard_qwen35", build: bonsai::build, head: None },
+    Family {
+        name: "Qwen3.8 Flash Next",
+        model_type: "qwen4_exp",
+        build: flash_next::build,
+        head: Some(drafters::flash_mtp::HEAD),
+    },
+    Family { name: "GLM-5.3", model_type: "glm5_next", build: glm::build, head: Some(drafters::glm_mtp::HEAD) },
+    Family {
+        name: "DeepSeek-V4",
+        model_type: deepseek::MODEL_TYPE,
+        build: deepseek::build,
+        head: Some(drafters::deepseek::HEAD),
+    },
 ];
 
 pub struct Model {
@@ -55,7 +72,12 @@ pub struct Model {
 impl Family {
     pub fn of(config: &Config) -> Result<&'static Self> {
         let model_type = config.model_type().context("config.json has no model_type")?;
-        match FAMILIES.iter().find(|family| family.model_type == model_type.trim_end_matches("_text")) {
+        let usual = match model_type.trim_end_matches("_text") {
+            // As one conversion to NVFP4 has it.
+            "qwen3_8_flash_next" => "qwen4_exp",
+            other => other,
+        };
+        match FAMILIES.iter().find(|family| family.model_type == usual) {
             Some(family) => Ok(family),
             None => {
                 let known: Vec<&str> = FAMILIES.iter().map(|family| family.model_type).collect();
@@ -89,5 +111,7 @@ impl Family {
     }
 }
 
+#[cfg(test)]
+mod config_tests;
 #[cfg(test)]
 mod tests;

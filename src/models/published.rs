@@ -11,20 +11,21 @@ use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
 use super::Family;
-use super::drafters::{Attached, Kind};
-use crate::checkpoint::{Checkpoint, Format, Shape, Weights};
-use crate::program::{Op, Program, Source};
+use super::drafters::{Attached, CodebookSpec, Kind};
+use crate::checkpoint::{Checkpoint, Format, Weights};
+use crate::program::{Op, Program, Source, TableSpec};
 
 const LISTS: &str = "../shared/checkpoints";
 
-/// The tensors of a list, in which `{L}` is every layer, `{G}` and `{A}` those of each kind, and `{B}` a vision block.
+/// The tensors of a list, in which `{L}` is every layer, `{G}` and `{A}` those of each kind, `{B}` a vision block, and
+/// `{S}` a shard of a table.
 fn expand(list: &str) -> Vec<(String, &str, Vec<usize>)> {
     let mut tensors = Vec::new();
     for line in list.lines().filter(|line| !line.starts_with('#')).skip(1) {
         let [name, count, dtype, shape] = line.split('\t').collect::<Vec<_>>()[..] else { panic!("{line}") };
         let indices = (0..).filter(|index| !name.contains(if index % 4 == 3 { "{G}" } else { "{A}" }));
         for index in indices.take(count.parse().unwrap()) {
-            let name = ["{L}", "{G}", "{A}", "{B}"]
+            let name = ["{L}", "{G}", "{A}", "{B}", "{S}"]
                 .iter()
                 .fold(name.to_owned(), |name, mark| name.replace(mark, &index.to_string()));
             tensors.push((name, dtype, serde_json::from_str(shape).unwrap()));
@@ -50,7 +51,7 @@ fn expand_numbered(list: &str) -> Vec<(String, &str, Vec<usize>)> {
     tensors
 }
 
-/// Two of Gemma's were not to be had, and are made from what is known of them.
+/// Some were not to be had, and are made from what is known of them.
 fn config_of(folder: &str, list: &str) -> Value {
     let read = |file: &str| -> Value {
         serde_json::from_slice(&fs::read(Path::new(LISTS).join(folder).join(file)).unwrap()).unwrap()
@@ -69,6 +70,41 @@ fn config_of(folder: &str, list: &str) -> Value {
             "block_size": 16, "num_target_layers": 30,
             "dflash_config": {"mask_token_id": 4, "target_layer_ids": [1, 6, 11, 17, 22, 27]},
         }),
+        ("qwen3.8-flash-next-mlx-6bit-mtp", "tensors-4bit.tsv") => {
+            serde_json::from_str(&read("config.json").to_string().replace("\"bits\":6", "\"bits\":4")).unwrap()
+        }
+        ("glm-5.3-flash" | "deepseek-v4-flash", "tensors.mlx-4bit.tsv") => {
+            let (mut config, mxfp4) = (read("config.json"), json!({"group_size": 32, "bits": 4, "mode": "mxfp4"}));
+            config["quantization_config"] = json!({"group_size": 64, "bits": 4, "mode": "affine"});
+            for (layer, part) in (0..43).flat_map(|layer| repeat(layer).zip(["gate", "up", "down"])) {
+                config["quantization_config"][format!("model.layers.{layer}.ffn.switch_mlp.{part}_proj")] =
+                    mxfp4.clone();
+            }
+            config
+        }
+        ("glm-5.3-flash", _) => {
+            let mut config = read("config.json");
+            config.as_object_mut().unwrap().remove("quantization_config");
+            config
+        }
+        ("glm-5.3-flash-dflash2", _) => json!({
+            "architectures": ["DFlash2DraftModel"], "model_type": "qwen3", "vocab_size": 154_880, "hidden_size": 4096,
+            "intermediate_size": 12_288, "num_hidden_layers": 5, "num_attention_heads": 32, "num_key_value_heads": 8,
+            "head_dim": 128, "rope_theta": 1e4, "max_position_embeddings": 1 << 20, "is_causal": false,
+            "layer_types": vec!["sliding_attention"; 5], "sliding_window": 2048, "num_target_layers": 45,
+            "dflash_config": {
+                "block_size": 8, "mask_token_id": 154_856, "target_layer_ids": [5, 14, 24, 33, 42],
+                "conv_group_size": 16, "conv_kernel_size": 2, "selector_rank": 256, "selector_top_k": 16,
+            },
+        }),
+        ("deepseek-v4-flash", "tensors.hf-0731.tsv") => read("config.0731-dspark.json"),
+        ("deepseek-v4-flash", "tensors.mtp-mlx.tsv") => json!({"model_type": "deepseek_v4_mtp"}),
+        ("deepseek-v4-flash", "tensors.dspark-mlx.tsv") => {
+            let mut config = read("config.0731-dspark.json");
+            config.as_object_mut().unwrap().retain(|key, _| key.starts_with("dspark_"));
+            config["model_type"] = "deepseek_v4_dspark".into();
+            config
+        }
         _ => read("config.json"),
     }
 }
@@ -100,32 +136,62 @@ fn hollow(name: &str) -> (TempDir, BTreeSet<String>) {
 
 /// Crosses off what the program reads. Every gain that is stored less one is `offset` in a hollow checkpoint.
 fn cross_off(unused: &mut BTreeSet<String>, program: &Program, weights: &dyn Weights, offset: f32) {
-    let parts: BTreeSet<_> = program
-        .own_matrices()
-        .flat_map(|matrix| &matrix.parts)
-        .map(|part| (&part.module, matches!(weights.format(&part.module, part.shape).unwrap(), Format::Affine { .. })))
-        .collect();
+    let matrices = program.own_matrices().flat_map(|matrix| &matrix.parts);
+    let matrices = matrices.map(|part| (&part.module, part.cut.as_ref().map_or(part.shape, |cut| cut.stored)));
+    let shards = program.table.iter().flat_map(|table| table.shards.iter().zip(repeat(table.shape)));
+    let is_affine = |module, shape| matches!(weights.format(module, shape).unwrap(), Format::Affine { .. });
+    let parts: BTreeSet<_> = matrices.chain(shards).map(|(module, shape)| (module, is_affine(module, shape))).collect();
     for (module, packed) in parts {
         let tensors = &["weight", "scales", "biases"][..if packed { 3 } else { 1 }];
         // Activations keep 16 bits, so an input's scale is skipped. `format` has checked that the others are there.
-        for tensor in ["weight_scale", "weight_scale_2", "input_scale"] {
+        for tensor in
+            ["weight_scale", "weight_scale_2", "input_scale", "scale"].into_iter().chain((!packed).then_some("scales"))
+        {
             unused.remove(&format!("{module}.{tensor}"));
         }
         let is_bare = unused.remove(module.as_str());
         assert!(is_bare || tensors.iter().all(|tensor| unused.remove(&format!("{module}.{tensor}"))), "{module}");
     }
     for vector in &program.vectors {
-        let Source::Tensor { name, .. } = &vector.source else { panic!("{vector:?} is no tensor") };
-        let is_offset_gain = name.contains("norm") && !name.contains("linear_attn");
-        assert_eq!(vector.read(weights).unwrap()[0], if is_offset_gain { offset } else { 0.0 }, "{vector:?}");
-        assert!(unused.remove(name));
+        let values = vector.read(weights).unwrap();
+        let names = match &vector.source {
+            Source::Tensor { name, .. } | Source::Choices { name, .. } => std::slice::from_ref(name),
+            Source::Joined(names) => names,
+            _ => panic!("{vector:?} is no tensor"),
+        };
+        let is_offset_gain = names[0].contains("norm") && !names[0].contains("linear_attn");
+        assert_eq!(values[0], if is_offset_gain { offset } else { 0.0 }, "{vector:?}");
+        // Flash Next's head reads these of its model's, to tell how gains are stored.
+        let is_witness = names[0].ends_with("attn_hyper_connection.hc_norm.weight");
+        assert!(names.iter().all(|name| unused.remove(name)) || is_witness, "{vector:?}");
     }
+    for TableSpec { module, sizes, .. } in program.table.iter() {
+        for (name, len) in
+            [("ngram_heads_offsets", sizes.len()), ("ngram_heads_vocab_sizes", sizes.len()), ("layer_multipliers", 3)]
+        {
+            let name = format!("{module}.{name}");
+            assert!(weights.integers(&name, len).unwrap().is_some() && unused.remove(&name));
+        }
+    }
+}
+
+/// The same for a compiled drafter.
+fn cross_off_drafter(unused: &mut BTreeSet<String>, drafter: &Attached, weights: &dyn Weights, offset: f32) {
+    cross_off(unused, &drafter.program, weights, offset);
+    let Some(CodebookSpec { modules, shape, .. }) = &drafter.codebooks else { return };
+    for module in modules {
+        weights.format(module, *shape).unwrap();
+        assert!(unused.remove(module) || unused.remove(&format!("{module}.weight")), "{module}");
+    }
+    // DSpark's guess at its own acceptance. The ledger measures that instead.
+    unused.retain(|name| !name.contains("confidence_head"));
 }
 
 /// Every one of a checkpoint's `count` tensors is used by the model or its MTP head, or is the vision tower's. Returns
 /// the bytes that a row reads, those of a page, and those of a sequence's home.
 fn check_list(name: &str, count: usize) -> [usize; 3] {
-    let offset = if name.starts_with("qwen") && !name.contains("mlx") { 1.0 } else { 0.0 };
+    let offset =
+        if name.starts_with("qwen") && !name.contains("mlx") || name.contains("flash-next") { 1.0 } else { 0.0 };
     let (dir, mut unused) = hollow(name);
     assert_eq!(unused.len(), count);
     let checkpoint = Checkpoint::open(dir.path()).unwrap();
@@ -137,17 +203,20 @@ fn check_list(name: &str, count: usize) -> [usize; 3] {
         Some(_) => Some(family.head_apart(&checkpoint.config, &|name| own.shape(name)).unwrap()),
         None => family.head_among(&checkpoint.config, &|name| own.shape(name)).unwrap(),
     };
-    if let Some(head) = head {
+    if let Some(mut head) = head {
         head.check_fit(&model.program).unwrap();
-        cross_off(&mut unused, &head.program.compile(own).unwrap(), own, offset);
+        head.program = head.program.compile(own).unwrap();
+        cross_off_drafter(&mut unused, &head, own, offset);
     }
     let program = model.program.compile(&weights).unwrap();
     cross_off(&mut unused, &program, &weights, offset);
     let towers = ["visual.", "vision_tower.", "embed_vision."];
     unused.retain(|name| !towers.iter().any(|tower| name.trim_start_matches("model.").starts_with(tower)));
     assert_eq!(unused, BTreeSet::new());
-    let end = [("nemotron", 11), ("gemma", 1)].into_iter().find(|(family, _)| name.starts_with(family));
-    assert!(model.context == 262_144 && checkpoint.generation.end_tokens.contains(&end.map_or(248_044, |(_, id)| id)));
+    let families =
+        [("nemotron", 18, 11), ("gemma", 18, 1), ("glm", 20, 154_820), ("deepseek", 20, 1), ("", 18, 248_044)];
+    let (_, power, end) = families.into_iter().find(|(family, ..)| name.starts_with(family)).unwrap();
+    assert!(model.context == 1 << power && checkpoint.generation.end_tokens.contains(&end));
     [program.pass_bytes(&weights).unwrap(), program.page_bytes(), program.home_bytes()]
 }
 
@@ -210,19 +279,16 @@ fn check_drafter(name: &str, target: &str, count: usize) -> Attached {
     assert_eq!(unused.len(), count);
     let checkpoint = Checkpoint::open(dir.path()).unwrap();
     let (kind, weights) = (Kind::of(&checkpoint.config).unwrap(), checkpoint.weights().unwrap());
-    let mut drafter = kind.build_for(&checkpoint.config, &|name| weights.shape(name)).unwrap();
     let target = Checkpoint::open(&Path::new(LISTS).join(target)).unwrap().config;
+    let mut drafter =
+        kind.build_for(&Kind::config_beside(&checkpoint.config, &target), &|name| weights.shape(name)).unwrap();
     let target = Family::of(&target).unwrap().build(&target).unwrap().program;
     drafter.check_fit(&target).unwrap();
     drafter.program = drafter.program.borrowing_from(&target).unwrap().compile(&weights).unwrap();
     let taps = drafter.taps(&target);
     drafter.program.check_shelf(target.with_taps(&taps).unwrap().shelf_width()).unwrap();
 
-    cross_off(&mut unused, &drafter.program, &weights, 0.0);
-    for module in drafter.block.and_then(|block| block.codebooks).into_iter().flatten() {
-        weights.format(module, Shape { outputs: 248_320, inputs: 256 }).unwrap();
-        assert!(unused.remove(module));
-    }
+    cross_off_drafter(&mut unused, &drafter, &weights, 0.0);
     assert_eq!(unused, BTreeSet::new());
     drafter
 }
@@ -243,4 +309,37 @@ fn every_tensor_of_gemma_4_s_drafters_is_used() {
     let assistant = check_drafter("gemma-4-26b-a4b-assistant/tensors.hf.tsv", "gemma-4-26b-a4b", 48).program;
     let read = assistant.ops().filter_map(|op| if let Op::Attend { state, .. } = op { Some(state.0) } else { None });
     assert_eq!((Vec::from_iter(read), assistant.page_bytes() + assistant.home_bytes()), (vec![28, 28, 28, 29], 0));
+}
+
+#[test]
+#[ignore = "needs ../shared/checkpoints"]
+fn every_tensor_of_flash_next_is_used_or_knowingly_skipped() {
+    let [_, page, _] = check_list("qwen3.8-flash-next", 1658);
+    // Each of 12 layers has keys and values, and an indexer's key for four tokens.
+    assert_eq!(page, 64 * 12 * 2 * (2 * 2 * 256 + 128 / 4));
+    let packed = ["tensors.tsv", "tensors-4bit.tsv"]
+        .map(|list| check_list(&format!("qwen3.8-flash-next-mlx-6bit-mtp/{list}"), 3747));
+    assert_eq!(packed.map(|[read, ..]| read / 100_000_000), [59, 42]);
+}
+
+#[test]
+#[ignore = "needs ../shared/checkpoints"]
+fn every_tensor_of_glm_5_3_flash_and_its_dflash2_is_used_or_knowingly_skipped() {
+    let [_, page, _] = check_list("glm-5.3-flash/tensors.hf.tsv", 38_770);
+    // Each of 11 layers has a latent a token, and an indexer's key for four.
+    assert_eq!(page, 64 * 11 * 2 * (512 + 128 / 4));
+    assert_eq!(check_list("glm-5.3-flash/tensors.mlx-4bit.tsv", 114_160)[0] / 100_000_000, 98);
+    assert!(check_drafter("glm-5.3-flash-dflash2/tensors.hf.tsv", "glm-5.3-flash", 81).codebooks.is_some());
+}
+
+#[test]
+#[ignore = "needs ../shared/checkpoints"]
+fn every_tensor_of_deepseek_v4_flash_and_its_drafters_is_used_or_knowingly_skipped() {
+    let [_, page, _] = check_list("deepseek-v4-flash/tensors.hf-0731.tsv", 72_317);
+    // 21 layers have a pool and a key for four tokens. In 20, a pool of 128 takes room in each page.
+    assert_eq!(page, 2 * (21 * 16 * (512 + 128) + 20 * 512));
+    assert_eq!(check_list("deepseek-v4-flash/tensors.mlx-4bit.tsv", 2481)[0] / 100_000_000, 74);
+    assert!(check_drafter("deepseek-v4-flash/tensors.mtp-mlx.tsv", "deepseek-v4-flash", 55).block.is_none());
+    let block = check_drafter("deepseek-v4-flash/tensors.dspark-mlx.tsv", "deepseek-v4-flash", 139).block.unwrap();
+    assert_eq!((block.size, block.window), (5, Some(128)));
 }

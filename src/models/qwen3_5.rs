@@ -8,14 +8,19 @@ use super::decoder::{Decoder, Layout, check_size};
 use super::mixture::Mixture;
 use super::{Model, Tensors};
 use crate::checkpoint::Config;
-use crate::program::DeltaShape;
+use crate::program::{BufferId, Builder, DeltaShape, Opening, View};
 
 /// Where transformers, MLX and a text-only checkpoint keep the model and its head.
-const NAMINGS: [(&str, &str); 3] =
+pub const NAMINGS: [(&str, &str); 3] =
     [("model.language_model", "lm_head"), ("language_model.model", "language_model.lm_head"), ("model", "lm_head")];
 
+/// What `output_gate_type` may be.
+const GATES: [&str; 2] = ["swish", "silu"];
+/// What `layer_types` may call attention.
+const ATTENTIONS: [&str; 3] = ["full_attention", "indexed_attention", "qwen_sparse_attention"];
+
 #[derive(Deserialize)]
-struct Hybrid {
+pub struct Hybrid {
     layer_types: Option<Vec<String>>,
     full_attention_interval: Option<usize>,
     linear_conv_kernel_dim: usize,
@@ -38,19 +43,11 @@ pub fn build(config: &Config, tensors: Tensors) -> Result<Model> {
 
 pub fn build_with(mut decoder: Decoder, config: &Config, tensors: Tensors) -> Result<Model> {
     let hybrid = config.text().parse::<Hybrid>()?;
-    let attends = hybrid.validate(decoder.num_hidden_layers)?;
+    let attends = hybrid.validate(decoder.num_hidden_layers, &GATES)?;
     let layout = hybrid.layout(tensors, &attends)?;
     find_experts(&mut decoder, tensors, &format!("{}.", layout.model));
     decoder.model_with(&layout, |b, layer, x, module| {
-        (!attends[layer]).then(|| {
-            b.delta_net(
-                x,
-                &format!("{module}.linear_attn"),
-                hybrid.shape(),
-                hybrid.linear_conv_kernel_dim,
-                decoder.epsilon(),
-            )
-        })
+        (!attends[layer]).then(|| hybrid.delta_net(b, x, module, decoder.epsilon()))
     })
 }
 
@@ -78,10 +75,16 @@ pub fn find_experts(decoder: &mut Decoder, tensors: Tensors, prefix: &str) {
 /// Its offset of gains holds for a head stored among its tensors too.
 pub fn layout(config: &Config, tensors: Tensors) -> Result<Layout> {
     let hybrid = config.text().parse::<Hybrid>()?;
-    hybrid.layout(tensors, &hybrid.validate(decoder(config)?.num_hidden_layers)?)
+    hybrid.layout(tensors, &hybrid.validate(decoder(config)?.num_hidden_layers, &GATES)?)
 }
 
 impl Hybrid {
+    pub fn delta_net(&self, b: &mut Builder, x: BufferId, layer: &str, epsilon: f32) -> View {
+        let opening =
+            if self.output_gate_type.as_deref() == Some("sigmoid") { Opening::Sigmoid } else { Opening::Silu };
+        b.delta_net(x, &format!("{layer}.linear_attn"), self.shape(), self.linear_conv_kernel_dim, opening, epsilon)
+    }
+
     fn shape(&self) -> DeltaShape {
         DeltaShape {
             key_heads: self.linear_num_key_heads,
@@ -110,7 +113,7 @@ impl Hybrid {
     }
 
     /// Returns whether each layer is attention.
-    fn validate(&self, layers: usize) -> Result<Vec<bool>> {
+    pub fn validate(&self, layers: usize, gates: &[&str]) -> Result<Vec<bool>> {
         check_size("linear_conv_kernel_dim", self.linear_conv_kernel_dim, 1, 8)?;
         check_size("linear_num_key_heads", self.linear_num_key_heads, 1, 1 << 10)?;
         check_size("linear_num_value_heads", self.linear_num_value_heads, self.linear_num_key_heads, 1 << 10)?;
@@ -119,17 +122,17 @@ impl Hybrid {
         ensure!(self.linear_conv_kernel_dim > 1, "linear_conv_kernel_dim is 1, which leaves nothing to convolve");
         ensure!(self.attn_output_gate != Some(false), "attn_output_gate is off, and only models with it are supported");
         let gate = self.output_gate_type.as_deref().unwrap_or("silu");
-        ensure!(matches!(gate, "silu" | "swish"), "output_gate_type is {gate:?}; only \"swish\" is supported");
+        ensure!(gates.contains(&gate), "output_gate_type is {gate:?}; only {:?} is supported", gates[0]);
 
         let interval = self.full_attention_interval.unwrap_or(4);
         let attends: Vec<bool> = match &self.layer_types {
             None => (1..=layers).map(|count| count.is_multiple_of(interval)).collect(),
             Some(types) => {
-                let known = |kind: &&String| matches!(kind.as_str(), "full_attention" | "linear_attention");
+                let known = |kind: &&String| ATTENTIONS.contains(&kind.as_str()) || *kind == "linear_attention";
                 if let Some(other) = types.iter().find(|kind| !known(kind)) {
                     bail!("layer_types has {other:?}, which is not supported");
                 }
-                types.iter().map(|kind| kind == "full_attention").collect()
+                types.iter().map(|kind| kind != "linear_attention").collect()
             }
         };
         ensure!(

@@ -86,3 +86,38 @@ impl RopeParameters {
         }
     }
 }
+
+/// DeepSeek's scaling, which leaves magnitudes alone.
+#[derive(Deserialize)]
+pub struct Yarn {
+    #[serde(rename = "type", alias = "rope_type")]
+    kind: String,
+    factor: f64,
+    original_max_position_embeddings: f64,
+    beta_fast: Option<f64>,
+    beta_slow: Option<f64>,
+}
+
+impl Yarn {
+    /// Pairs that turn often within the original window stay, slow ones are stretched, and those between blend.
+    pub fn build(scaling: Option<&Self>, theta: f64, dims: usize) -> Result<Rope> {
+        let mut rope = RopeParameters { rope_theta: Some(theta), ..RopeParameters::default() }.turning(dims)?;
+        let Some(Self { kind, factor, original_max_position_embeddings: window, beta_fast, beta_slow }) = scaling
+        else {
+            return Ok(rope);
+        };
+        ensure!(kind == "yarn", "RoPE scaling of type {kind:?} is not supported; \"yarn\" is");
+        let pair_with = |turns: f64| dims as f64 * libm::log(window / (turns * TAU)) / (2.0 * libm::log(theta));
+        let [low, high] = [pair_with(beta_fast.unwrap_or(32.0)).floor(), pair_with(beta_slow.unwrap_or(1.0)).ceil()];
+        ensure!(
+            *factor >= 1.0 && (high - low).is_finite() && low <= high,
+            "rope_scaling describes no stretch of the window"
+        );
+        let (low, high) = (low.max(0.0), high.min(dims as f64 - 1.0));
+        for (pair, frequency) in rope.frequencies.iter_mut().enumerate() {
+            let stretched = ((pair as f64 - low) / (high - low).max(1e-3)).clamp(0.0, 1.0);
+            *frequency = (f64::from(*frequency) * (1.0 - stretched + stretched / factor)) as f32;
+        }
+        Ok(rope)
+    }
+}

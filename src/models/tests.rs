@@ -7,15 +7,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{env, fs};
 
-use proptest::prelude::*;
 use safetensors::SafeTensors;
-use serde_json::{Value, json};
 
 use super::*;
 use crate::backend::check::check_close;
 use crate::backend::cpu::Cpu;
 use crate::backend::{Backend, Precision};
-use crate::checkpoint::{Checkpoint, Float, Quantized, Recipe, Weights};
+use crate::checkpoint::{Checkpoint, Float, Quantized, Weights};
 use crate::program::{Batch, Capacity, KvType, Node, Outcome, Output, PAGE_SLOTS, PageId, Runner, reference};
 
 const FIXTURES: [&str; 6] = ["llama", "llama-4bit", "qwen3", "qwen3-f16", "qwen3-8bit", "gemma4_text"];
@@ -27,12 +25,15 @@ const MIXTURES: [&str; 6] =
 /// In NVFP4, FP8 and the MX formats. The last two have experts.
 const MINIFLOATS: [&str; 4] = ["llama-fp8", "qwen3_5-nvfp4", "qwen3_5_moe-nvfp4", "nemotron_h-mxfp4"];
 const TRELLISES: [&str; 3] = ["qwen3_5_moe-exl3", "gemma4-exl3", "nemotron_h-exl3"];
+/// With several streams. Their texts are long enough that rows choose keys, as well as experts.
+const BRAIDED: [&str; 6] =
+    ["qwen4_exp", "glm5_next", "deepseek_v4", "qwen4_exp-4bit", "glm5_next-4bit", "deepseek_v4-4bit"];
 /// How much more a hybrid magnifies rounding: transformers in bfloat16 is off by up to 6.7e-2 on these.
 const HYBRID_GAIN: f32 = 3.0;
 
 type Logits = Vec<Vec<f32>>;
 
-fn fixture(name: &str) -> PathBuf {
+pub fn fixture(name: &str) -> PathBuf {
     Path::new("tests/fixtures").join(name)
 }
 
@@ -40,7 +41,7 @@ fn folder_from(variable: &str) -> PathBuf {
     env::var_os(variable).unwrap_or_else(|| panic!("{variable} must name a folder")).into()
 }
 
-fn build(config: &Config) -> Result<Model> {
+pub fn build(config: &Config) -> Result<Model> {
     Family::of(config)?.build(config)
 }
 
@@ -73,6 +74,7 @@ fn run(runner: &mut dyn Runner, tokens: &[u32]) -> Logits {
         nodes.iter_mut().for_each(|node| node.output = Some(Output::Logits));
         let mut batch = Batch::default();
         batch.push(&pages, logits.len(), &nodes, 0);
+        batch.follow(&tokens[..logits.len()]);
         logits.extend(runner.run(&batch).unwrap().into_iter().map(|outcome| match outcome {
             Outcome::Logits(row) => row,
             other => panic!("asked for logits and got {other:?}"),
@@ -96,7 +98,8 @@ fn check(dir: &Path, tolerance: f32, outliers: usize, compute: impl Fn(&Program,
 }
 
 fn check_backend(backend: &dyn Backend, dir: &Path, tolerance: f32) {
-    let has_experts = MIXTURES.iter().chain(&MINIFLOATS[2..]).chain(&TRELLISES).any(|name| dir.ends_with(name));
+    let has_experts =
+        MIXTURES.iter().chain(&MINIFLOATS[2..]).chain(&TRELLISES).chain(&BRAIDED).any(|name| dir.ends_with(name));
     let outliers = if has_experts { 8 } else { 0 };
     check(dir, tolerance, outliers, |program, weights, tokens| {
         run(&mut *load(backend, program, weights, tokens.len()), tokens)
@@ -120,7 +123,7 @@ fn the_cpu_matches_transformers_on_a_given_checkpoint() {
 
 #[test]
 fn the_reference_matches_transformers() {
-    for name in FIXTURES.into_iter().chain(HYBRIDS).chain(MIXTURES).chain(MINIFLOATS).chain(TRELLISES) {
+    for name in FIXTURES.into_iter().chain(HYBRIDS).chain(MIXTURES).chain(MINIFLOATS).chain(TRELLISES).chain(BRAIDED) {
         check(&fixture(name), 1e-5, 0, |program, weights, tokens| reference::logits(program, weights, tokens).unwrap());
     }
 }
@@ -157,6 +160,12 @@ fn the_cpu_matches_transformers_in_exl3() {
     TRELLISES.iter().for_each(|name| check_backend(&cpu, &fixture(name), 2e-2));
 }
 
+#[test]
+fn the_cpu_matches_the_references_of_models_with_several_streams() {
+    let cpu = Cpu::new(2, Precision::Full).unwrap();
+    BRAIDED.iter().for_each(|name| check_backend(&cpu, &fixture(name), 2e-2));
+}
+
 /// A GPU rounds activations to 16 bits.
 const GPU_TOLERANCE: f32 = 3e-2;
 
@@ -166,6 +175,7 @@ fn check_gpu(gpu: &dyn Backend) {
         .iter()
         .chain(&MIXTURES)
         .chain(&TRELLISES)
+        .chain(&BRAIDED)
         .for_each(|name| check_backend(gpu, &fixture(name), HYBRID_GAIN * GPU_TOLERANCE));
     check_minifloats(gpu, GPU_TOLERANCE, HYBRID_GAIN);
 }
@@ -300,176 +310,5 @@ fn packed_keys_and_values_agree_with_bf16_ones() {
         let Agreement { top1, divergence } = Agreement::of(&exact, &logits(stored));
         println!("{stored}, {} tokens: {top1:.1}%, KL {divergence:.1e}", exact.len());
         assert!(divergence < most);
-    }
-}
-
-fn edited_config(key: &str, value: Value) -> Config {
-    let mut config: Value = serde_json::from_slice(&fs::read(fixture("llama/config.json")).unwrap()).unwrap();
-    config[key] = value;
-    Config::from_json(config)
-}
-
-#[test]
-fn a_config_that_cannot_be_served_is_refused_by_name() {
-    for (key, value, reason) in [
-        ("model_type", json!("mamba"), "\"mamba\" is not supported"),
-        ("model_type", json!(null), "no model_type"),
-        ("hidden_size", json!(100), "hidden_size is 100"),
-        ("hidden_size", json!("128"), "hidden_size"),
-        ("num_hidden_layers", json!(-1), "num_hidden_layers"),
-        ("num_attention_heads", json!(0), "num_attention_heads is 0"),
-        ("num_key_value_heads", json!(3), "does not divide"),
-        ("vocab_size", json!(u64::MAX), "vocab_size"),
-        ("rms_norm_eps", json!(0), "rms_norm_eps"),
-        ("hidden_act", json!("gelu"), "\"gelu\""),
-        ("attention_bias", json!(true), "attention_bias"),
-        ("use_sliding_window", json!(true), "use_sliding_window"),
-        ("rope_scaling", json!({ "rope_type": "yarn", "factor": 4 }), "\"yarn\""),
-        ("rope_scaling", json!({ "rope_type": "llama3", "factor": 8 }), "low_freq_factor"),
-    ] {
-        let message = format!("{:#}", build(&edited_config(key, value)).err().expect(reason));
-        assert!(message.contains(reason), "no {reason:?} in: {message}");
-    }
-}
-
-#[test]
-fn both_spellings_of_rope_give_the_same_frequencies() {
-    let mut old: Value = serde_json::from_slice(&fs::read(fixture("llama/config.json")).unwrap()).unwrap();
-    let new = build(&Config::from_json(old.clone())).unwrap();
-    old["rope_scaling"] = old["rope_parameters"].take();
-    old["rope_theta"] = old["rope_scaling"]["rope_theta"].take();
-    assert_eq!(build(&Config::from_json(old)).unwrap().program.ropes, new.program.ropes);
-}
-
-#[test]
-fn gemma_s_own_experts_are_found_under_either_name() {
-    let config = Checkpoint::open(&fixture("gemma4")).unwrap().config;
-    for parent in ["experts", "moe.experts"] {
-        let tensors = |name: &str| name.ends_with(&format!("layers.0.{parent}.0.gate_proj.weight")).then(Vec::new);
-        let program = Family::of(&config).unwrap().build_for(&config, &tensors).unwrap().program;
-        let last = format!("layers.3.{parent}.5.down_proj");
-        assert!(program.own_matrices().flat_map(|matrix| &matrix.parts).any(|part| part.module.ends_with(&last)));
-    }
-}
-
-#[test]
-fn every_recipe_has_a_family() {
-    assert!(Recipe::all().iter().all(|recipe| {
-        FAMILIES.iter().any(|family| recipe.model_type.as_ref().is_none_or(|name| name == family.model_type))
-    }));
-}
-
-proptest! {
-    #![proptest_config(crate::testing::seeded(300))]
-
-    #[test]
-    fn any_size_is_refused_or_gives_a_program_that_can_be_sized(
-        key in "(vocab|hidden|intermediate)_size|num_(attention|key_value)_heads|num_hidden_layers|head_dim",
-        value in prop_oneof![0..300u64, (0..64u32).prop_map(|power| 1 << power)],
-    ) {
-        match build(&edited_config(&key, value.into())) {
-            Ok(model) => prop_assert!(model.program.page_bytes() > 0 && model.program.vocabulary() > 0),
-            Err(error) => prop_assert!(format!("{error:#}").contains(&key), "{error:#}"),
-        }
-    }
-}
-
-#[test]
-fn a_hybrid_config_that_cannot_be_served_is_refused_by_name() {
-    for (key, value, reason) in [
-        ("layer_types", json!(["full_attention"]), "num_hidden_layers is 3"),
-        ("layer_types", json!(["full_attention", "full_attention", "full_attention"]), "both kinds"),
-        ("layer_types", json!(["full_attention", "mamba", "mamba"]), "\"mamba\""),
-        ("linear_num_key_heads", json!(0), "linear_num_key_heads is 0"),
-        ("linear_num_value_heads", json!(5), "not a multiple of 2"),
-        ("linear_value_head_dim", json!(48), "linear_value_head_dim is 48"),
-        ("linear_conv_kernel_dim", json!(1), "linear_conv_kernel_dim"),
-        ("output_gate_type", json!("sigmoid"), "\"sigmoid\""),
-        ("rope_parameters", json!({"partial_rotary_factor": 2}), "partial_rotary_factor"),
-    ] {
-        let mut config: Value = serde_json::from_slice(&fs::read(fixture("qwen3_5/config.json")).unwrap()).unwrap();
-        config["text_config"][key] = value;
-        let message = format!("{:#}", build(&Config::from_json(config)).err().expect(reason));
-        assert!(message.contains(reason), "no {reason:?} in: {message}");
-    }
-}
-
-#[test]
-fn a_mixture_that_cannot_be_served_is_refused_by_name() {
-    for (key, value, reason) in [
-        ("num_experts", json!(2000), "num_experts is 2000"),
-        ("num_experts", json!(0), "no intermediate_size"),
-        ("num_experts_per_tok", json!(7), "num_experts_per_tok is 7"),
-        ("moe_intermediate_size", json!(48), "moe_intermediate_size is 48"),
-        ("shared_expert_intermediate_size", json!(null), "shared_expert_intermediate_size"),
-        ("norm_topk_prob", json!(false), "norm_topk_prob"),
-    ] {
-        let mut config: Value = serde_json::from_slice(&fs::read(fixture("qwen3_5_moe/config.json")).unwrap()).unwrap();
-        config["text_config"][key] = value;
-        let message = format!("{:#}", build(&Config::from_json(config)).err().expect(reason));
-        assert!(message.contains(reason), "no {reason:?} in: {message}");
-    }
-}
-
-#[test]
-fn a_rotated_pack_that_cannot_be_served_is_refused_by_name() {
-    for (pointer, value, reason) in [
-        ("/modules", json!([]), "modules is empty"),
-        ("/modules/0/path", json!("model.layers.9.mlp.up_proj"), "which is no matrix"),
-        ("/modules/0/block", json!(100), "lm_head has blocks of 100"),
-        ("/modules/0/block", json!(1024), "do not divide the inputs of lm_head"),
-    ] {
-        let mut config: Value = serde_json::from_slice(&fs::read(fixture("bonsai/config.json")).unwrap()).unwrap();
-        *config.pointer_mut(pointer).unwrap() = value;
-        let message = format!("{:#}", build(&Config::from_json(config)).err().expect(reason));
-        assert!(message.contains(reason), "no {reason:?} in: {message}");
-    }
-}
-
-#[test]
-fn a_nemotron_that_cannot_be_served_is_refused_by_name() {
-    for (key, value, reason) in [
-        ("layers_block_type", json!(["mamba", "mlp"]), "\"mlp\""),
-        ("layers_block_type", json!(["mamba", "moe"]), "no layer is attention"),
-        ("n_groups", json!(3), "mamba_num_heads is 4, which is not a multiple of 3"),
-        ("num_key_value_heads", json!(0), "num_key_value_heads is 0"),
-        ("n_group", json!(2), "n_group is 2"),
-        ("num_hidden_layers", json!(6), "num_hidden_layers is 6, but 5 layers"),
-        ("routed_scaling_factor", json!(0), "routed_scaling_factor is 0"),
-        ("time_step_limit", json!([0.001, 0.1]), "time_step_limit is [0.001,0.1]"),
-        ("moe_latent_size", json!(64), "moe_latent_size is 64"),
-        ("mlp_hidden_act", json!("silu"), "mlp_hidden_act"),
-    ] {
-        let mut config: Value = serde_json::from_slice(&fs::read(fixture("nemotron_h/config.json")).unwrap()).unwrap();
-        config[key] = value;
-        let message = format!("{:#}", build(&Config::from_json(config)).err().expect(reason));
-        assert!(message.contains(reason), "no {reason:?} in: {message}");
-    }
-}
-
-#[test]
-fn a_gemma_that_cannot_be_served_is_refused_by_name() {
-    for (key, value, reason) in [
-        ("hidden_size_per_layer_input", json!(256), "hidden_size_per_layer_input is 256"),
-        ("num_kv_shared_layers", json!(2), "num_kv_shared_layers is 2"),
-        ("use_bidirectional_attention", json!("all"), "use_bidirectional_attention"),
-        ("hidden_activation", json!("gelu"), "hidden_activation"),
-        ("tie_word_embeddings", json!(false), "tie_word_embeddings"),
-        ("layer_types", json!(["full_attention"]), "num_hidden_layers is 4"),
-        ("layer_types", json!(vec!["sliding_attention"; 4]), "must be full_attention"),
-        ("sliding_window", json!(0), "sliding_window is 0"),
-        ("global_head_dim", json!(1024), "head_dim of layer 1 is 1024"),
-        ("num_global_key_value_heads", json!(3), "not a multiple of 3"),
-        ("per_layer_config", json!({"1": {"sliding_window": 8}}), "sliding_window"),
-        ("top_k_experts", json!(7), "top_k_experts is 7"),
-        ("num_experts", json!(null), "num_experts is 0"),
-        ("final_logit_softcapping", json!(0), "final_logit_softcapping"),
-        ("rope_parameters", json!({"sliding_attention": {}}), "has no full_attention"),
-        ("rope_parameters", json!({"sliding_attention": {"rope_type": "yarn"}}), "\"yarn\""),
-    ] {
-        let mut config: Value = serde_json::from_slice(&fs::read(fixture("gemma4/config.json")).unwrap()).unwrap();
-        config["text_config"][key] = value;
-        let message = format!("{:#}", build(&Config::from_json(config)).err().expect(reason));
-        assert!(message.contains(reason), "no {reason:?} in: {message}");
     }
 }

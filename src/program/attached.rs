@@ -7,7 +7,10 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Batch, Capacity, KvState, Map, MatrixId, Node, Op, Output, Program, Residence, Row, StateId};
+use super::{
+    Batch, Buffer, BufferId, Capacity, KvState, Map, MatrixId, Node, Op, Output, Program, Residence, Role, Row,
+    STREAMS, StateId, Streams,
+};
 
 /// A matrix that a drafter borrows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,12 +21,20 @@ pub enum Loan {
 
 impl Program {
     /// Makes an uncompiled program leave these layers' outputs on the shelf, side by side. As in transformers, the last
-    /// layer's is taken after the final norm. No logit changes.
+    /// layer's is taken after the final norm. Of several streams it is their mean, and the layer after the last stands
+    /// for any [`Program::last_state`]. No logit changes.
     pub fn with_taps(mut self, layers: &[usize]) -> Result<Self> {
         let (mut taps, mut offset) = (Vec::new(), 0);
         for &layer in layers {
-            let &(after, from) = self.layer_outputs.get(layer).with_context(|| format!("there is no layer {layer}"))?;
+            let found = self.layer_outputs.iter().chain(&self.last_state).nth(layer);
+            let &(after, input) = found.with_context(|| format!("there is no layer {layer}"))?;
+            let is_averaged = self.last_state.is_some() && layer < self.layer_outputs.len();
+            let from = if is_averaged { BufferId(self.buffers.len()) } else { input };
             taps.push((after, Op::Tap { from, offset, every_row: true }));
+            if is_averaged {
+                self.buffers.push(Buffer { width: self.buffers[input.0].width / STREAMS, role: Role::Activation });
+                taps.push((after, Op::Streams(Streams::Average { input, gates: None, out: from })));
+            }
             offset += self.buffers[from.0].width;
         }
         taps.sort_by_key(|&(after, _)| std::cmp::Reverse(after));

@@ -52,6 +52,7 @@ impl Program {
                     ensure!(op.width.is_multiple_of(BLOCK), "EXL3 experts need a hidden size that {BLOCK} divides");
                     changed.push(Op::Experts(self.rotated_experts(op)?));
                 }
+                Op::Grouped { .. } => bail!("{module} is read in groups, which EXL3 cannot be"),
                 _ => bail!("{module} is a table, and cannot be read from EXL3 tiles"),
             }
         }
@@ -61,6 +62,7 @@ impl Program {
     fn rotated_matmul(&mut self, input: BufferId, matrix: MatrixId, out: BufferId) -> Result<[Op; 3]> {
         let parts = self.matrices[matrix.0].parts.clone();
         let Part { module, shape: Shape { outputs, .. }, .. } = &parts[0];
+        ensure!(parts.len() == 1, "{module} is read together with its neighbours, which EXL3 cannot be");
         ensure!(
             outputs.is_multiple_of(BLOCK) || out != self.logits && Some(out) != self.readout,
             "{module} has {outputs} outputs, and a head in EXL3 needs a multiple of {BLOCK}"
@@ -104,10 +106,9 @@ impl Program {
 /// A part for each of `count` projections. Only random weights have stacks in this format, under any name.
 fn unstacked(matrix: &MatrixSpec, count: usize) -> Vec<Part> {
     let each = count / matrix.parts.len();
-    let split = |Part { module, shape, .. }: &Part, index: usize| Part {
-        module: if each == 1 { module.clone() } else { format!("{module}.{index}") },
-        shape: Shape { outputs: shape.outputs / each, ..*shape },
-        interleaved: None,
+    let split = |Part { module, shape, .. }: &Part, index: usize| {
+        let module = if each == 1 { module.clone() } else { format!("{module}.{index}") };
+        Part::new(module, Shape { outputs: shape.outputs / each, ..*shape })
     };
     matrix.parts.iter().flat_map(|part| (0..each).map(move |index| split(part, index))).collect()
 }

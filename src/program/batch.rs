@@ -93,6 +93,12 @@ impl Row {
     pub fn direct(&self) -> usize {
         self.position as usize + 1 - self.detour.len()
     }
+
+    /// The slot in which it finds one of its positions, or one of its block's.
+    pub fn slot_of(&self, position: usize) -> usize {
+        let step = position.checked_sub(self.direct()).and_then(|step| self.detour.get(step));
+        step.map_or(position, |&slot| slot as usize)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -102,6 +108,8 @@ pub struct Sequence {
     /// Its rows are neighbours, in consecutive slots.
     pub rows: Range<usize>,
     pub recurrence: Recurrence,
+    /// The last few tokens before its rows, for a model with n-grams.
+    pub preceding: Vec<u32>,
 }
 
 /// Where a sequence's committed state is, between two passes.
@@ -160,12 +168,18 @@ impl Batch {
         self.rows.extend(rows.drain(computed..));
         let pages = pages[..(committed + nodes.len()).div_ceil(PAGE_SLOTS)].to_vec();
         let recurrence = Recurrence { settled: self.rows.len() - first, ..Recurrence::default() };
-        self.sequences.push(Sequence { pages, rows: first..self.rows.len(), recurrence });
+        self.sequences.push(Sequence { pages, rows: first..self.rows.len(), recurrence, preceding: Vec::new() });
     }
 
     /// How many slots come before a sequence's rows.
     pub fn first_slot(&self, sequence: &Sequence) -> usize {
         self.rows[sequence.rows.start].slot as usize
+    }
+
+    /// The [`address`] at which a row finds one of its positions.
+    pub fn address_of(&self, row: usize, position: usize) -> usize {
+        let row = &self.rows[row];
+        address(&self.sequences[row.sequence].pages, row.slot_of(position))
     }
 
     /// The rows that want an output, with their indices.

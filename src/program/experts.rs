@@ -1,6 +1,6 @@
 //! Routed experts: the op's operands, and how a row chooses.
 
-use super::{BufferId, Curve, ExpertBases, MatrixId, Op, Program, VectorId, View};
+use super::{BufferId, Curve, ExpertBases, MatrixId, Op, Program, Streams, VectorId, View};
 
 /// Each row passes through the `chosen` MLPs that rank highest, ties going to the lower id. Their weighted results are
 /// added in that order, and then that of any MLP that all rows share.
@@ -35,6 +35,20 @@ pub enum Gating {
     Softmax,
     /// They rank by their scores' sigmoids plus `biases`, and share a `total` weight in proportion to the sigmoids.
     Sigmoid { biases: VectorId, total: f32 },
+    /// The same with `√softplus` in place of the sigmoid.
+    Root { biases: VectorId, total: f32 },
+    /// They weigh as under [`Self::Root`], but the row's token chooses them, by a `table` of `[token][choice]`.
+    Hashed { table: VectorId, total: f32 },
+}
+
+impl Gating {
+    /// The sum of a row's weights.
+    pub fn total(self) -> f32 {
+        match self {
+            Self::Softmax => 1.0,
+            Self::Sigmoid { total, .. } | Self::Root { total, .. } | Self::Hashed { total, .. } => total,
+        }
+    }
 }
 
 impl Experts {
@@ -47,11 +61,12 @@ impl Experts {
 }
 
 impl Program {
-    /// The modules of an uncompiled program whose outputs choose experts or weigh them.
+    /// The modules of an uncompiled program whose outputs choose experts, or weigh them or streams.
     pub fn routers(&self) -> Vec<String> {
         let is_routing = |buffer: BufferId| {
             self.ops().any(|op| match op {
                 Op::Experts(op) => op.shared_gate.iter().chain([&op.scores]).any(|view| view.buffer == buffer),
+                Op::Streams(Streams::Collapse(op)) => op.raw.buffer == buffer,
                 _ => false,
             })
         };

@@ -9,6 +9,10 @@ mod bases;
 mod batch;
 mod builder;
 mod experts;
+mod held;
+mod matrices;
+mod ngrams;
+mod notes;
 mod op;
 mod paged;
 mod pages;
@@ -18,27 +22,37 @@ pub mod reference;
 mod rotation;
 mod runner;
 mod sandwich;
+mod sparse;
+mod streams;
 mod vectors;
 mod windows;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 pub use attached::Loan;
 pub use bases::{Basis, ExpertBases};
 pub use batch::{Batch, MAX_DETOUR, Node, Output, PAGE_SLOTS, PageId, Relocation, Residence, Row, Sequence, address};
-pub use builder::{Addition, AttentionSpec, Builder, ExpertsSpec, Stream};
+pub use builder::{
+    Addition, AttentionSpec, Braid, Builder, ExpertsSpec, KimiSpec, LatentSpec, PoolSpec, Stream, WeighingSpec,
+};
 pub use experts::{Experts, Gating};
-pub use op::{BufferId, Curve, Map, MatrixId, Norm, Op, RecurrentId, RopeId, Sight, StateId, VectorId, View};
+pub use held::Held;
+pub use matrices::{Cut, MatrixSpec, Part};
+pub use ngrams::{LONGEST_NGRAM, NGram, Table, TableSpec};
+pub use notes::{HeadNorm, Notes, NotesId, Pairs, Place, Pooling, Prepare, Turn};
+pub use op::{BufferId, Curve, Map, MatrixId, Norm, Op, Opening, RecurrentId, RopeId, Sight, StateId, VectorId, View};
 pub use paged::{KvState, KvType, Store};
 pub use pages::{PagePool, copy_slots};
 pub use recurrence::{DeltaShape, Recurrence, Recurrent, Rule, Step};
 pub use rotation::Rotation;
 pub use runner::{Capacity, Holding, Outcome, Runner};
 pub use sandwich::Sandwich;
+pub use sparse::{Index, Keys, Listing, Sparse};
+pub use streams::{Collapse, STREAMS, Streams};
 pub use vectors::{Source, VectorSpec};
 pub use windows::Windows;
 
-use crate::checkpoint::{Format, Matrix, Shape, Weights};
+use crate::checkpoint::Weights;
 
 #[derive(Clone, Debug, Default)]
 pub struct Program {
@@ -49,7 +63,12 @@ pub struct Program {
     pub states: Vec<KvState>,
     /// Set for a drafter whose `states` and `ropes` are its target's. It reads those, and stores nothing.
     pub borrows_states: bool,
+    pub notes: Vec<Notes>,
     pub recurrents: Vec<Recurrent>,
+    /// Of n-grams.
+    pub table: Option<TableSpec>,
+    /// Gains whose values tell whether the checkpoint stores all gains as they are, or less one.
+    pub witnesses: Vec<VectorId>,
     /// Runs in place of the body and the head over a batch of context rows, which only leave state.
     pub context: Vec<Op>,
     /// Runs over every row.
@@ -65,6 +84,8 @@ pub struct Program {
     pub readout: Option<BufferId>,
     /// Before compiling, where each layer's output can be tapped: after how many ops of the body, and in which buffer.
     pub layer_outputs: Vec<(usize, BufferId)>,
+    /// Set if each of those is several streams: the same for the state that an MTP head takes.
+    pub last_state: Option<(usize, BufferId)>,
 }
 
 /// Scratch space of `width` values a row.
@@ -87,51 +108,6 @@ pub enum Role {
     Query,
     /// Any other value that one op leaves for the next, kept in f32.
     Plain,
-}
-
-/// One or more of a checkpoint's matrices with the same inputs and format, stacked by output.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct MatrixSpec {
-    pub parts: Vec<Part>,
-    /// Set if it is the target's, in which case the drafter's checkpoint lacks it.
-    pub loan: Option<Loan>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Part {
-    pub module: String,
-    pub shape: Shape,
-    /// If the checkpoint's outputs alternate between two projections in runs of this length, they are read as all of
-    /// the first and then all of the second.
-    pub interleaved: Option<usize>,
-}
-
-impl Part {
-    pub fn read<'a>(&self, weights: &'a dyn Weights) -> Result<Matrix<'a>> {
-        let matrix = weights.matrix(&self.module, self.shape)?;
-        Ok(if self.interleaved.is_some() { matrix.reorder(|output| self.stored_at(output)) } else { matrix })
-    }
-
-    /// Which of the checkpoint's outputs is read as this one.
-    fn stored_at(&self, output: usize) -> usize {
-        let half = self.shape.outputs / 2;
-        self.interleaved.map_or(output, |run| (2 * (output % half / run) + output / half) * run + output % run)
-    }
-}
-
-impl MatrixSpec {
-    pub fn shape(&self) -> Shape {
-        Shape { outputs: self.parts.iter().map(|part| part.shape.outputs).sum(), inputs: self.parts[0].shape.inputs }
-    }
-
-    pub fn format(&self, weights: &dyn Weights) -> Result<Format> {
-        let (first, format) = (&self.parts[0].module, weights.format(&self.parts[0].module, self.parts[0].shape)?);
-        for Part { module, shape, .. } in &self.parts[1..] {
-            let other = weights.format(module, *shape)?;
-            ensure!(other == format, "{module} is {other} and {first} is {format}, but they must be alike");
-        }
-        Ok(format)
-    }
 }
 
 /// Rotary positions: dimension `j` of a head, if it has a frequency, pairs with `j + reach`. The rest pass through.
@@ -182,17 +158,27 @@ impl Program {
         self.recurrent_bytes() + self.window_pages(1, 0) * self.page_bytes_in(Store::Windows)
     }
 
-    /// The packed size of the weights. This checks every matrix's name and shape without reading it.
+    /// The packed size of the weights on the device. This checks every matrix's name and shape without reading it.
     pub fn weight_bytes(&self, weights: &dyn Weights) -> Result<usize> {
-        let matrices = self.own_matrices().map(|matrix| Ok(matrix.format(weights)?.bytes(matrix.shape())));
-        Ok(matrices.sum::<Result<usize>>()? + self.vectors.iter().map(|vector| 4 * vector.len).sum::<usize>())
+        let (mut bytes, mut largest_expert) = (self.vectors.iter().map(|vector| 4 * vector.len).sum::<usize>(), 0);
+        for (matrix, held) in self.matrices.iter().zip(self.held(weights)?).filter(|(matrix, _)| matrix.loan.is_none())
+        {
+            let own = matrix.format(weights)?.bytes(held.map_or(matrix.shape(), |held| held.shape(matrix.shape())));
+            (bytes, largest_expert) = (bytes + own, largest_expert.max(held.map_or(0, |held| own / held.experts)));
+        }
+        Ok(bytes + Held::IN_TRANSIT * largest_expert)
+    }
+
+    /// The same for those that stay in the host's memory.
+    pub fn table_bytes(&self, weights: &dyn Weights) -> Result<usize> {
+        self.table.as_ref().map_or(Ok(0), |table| table.resident_bytes(weights))
     }
 
     /// The bytes of weights that a pass of one row reads, which leaves out an embedding table and most experts.
     pub fn pass_bytes(&self, weights: &dyn Weights) -> Result<usize> {
-        let bytes = |id: MatrixId| self.matrices[id.0].format(weights).map(|it| it.bytes(self.matrices[id.0].shape()));
+        let bytes = |id: MatrixId| self.matrices[id.0].bytes(weights);
         let read = self.ops().map(|op| match op {
-            Op::Matmul { matrix, .. } => bytes(*matrix),
+            Op::Matmul { matrix, .. } | Op::Grouped { matrix, .. } => bytes(*matrix),
             Op::Experts(op) => Ok((bytes(op.first)? + bytes(op.down)?) / op.count() * op.chosen),
             _ => Ok(0),
         });

@@ -1,6 +1,6 @@
 //! The closed set of ops. [`super::reference`] defines what each computes.
 
-use super::{Experts, Rotation, Rule, Sandwich};
+use super::{Experts, Gating, NGram, Place, Pooling, Prepare, Rotation, Rule, Sandwich, Sparse, Streams};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct BufferId(pub usize);
@@ -41,12 +41,21 @@ pub struct Norm {
 pub struct Curve {
     pub linear: f32,
     pub cubic: f32,
+    /// First the gate is kept under this, and what it multiplies within this of zero.
+    pub limit: f32,
 }
 
 impl Curve {
-    pub const SILU: Self = Self { linear: 1.0, cubic: 0.0 };
+    pub const SILU: Self = Self { linear: 1.0, cubic: 0.0, limit: f32::INFINITY };
     /// In its tanh form, since `(1 + tanh(u)) / 2` is `sigmoid(2u)`.
-    pub const GELU: Self = Self { linear: 1.595_769_2, cubic: 0.071_354_814 };
+    pub const GELU: Self = Self { linear: 1.595_769_2, cubic: 0.071_354_814, limit: f32::INFINITY };
+}
+
+/// What the gate of a recurrent layer's norm opens by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Opening {
+    Silu,
+    Sigmoid,
 }
 
 /// A function of one value.
@@ -74,6 +83,9 @@ impl Sight {
     }
 }
 
+/// The views that an op reads, and its other buffers.
+pub(super) type Operands<'a> = (Vec<&'a mut View>, Vec<&'a mut BufferId>);
+
 /// A row's result depends on that row, the state it sees and its own block, never on the other rows of the pass.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Op {
@@ -99,6 +111,13 @@ pub enum Op {
     Matmul {
         input: BufferId,
         matrix: MatrixId,
+        out: BufferId,
+    },
+    /// Each of so many equal `groups` of the input goes through its own share of the matrix's outputs.
+    Grouped {
+        input: View,
+        matrix: MatrixId,
+        groups: usize,
         out: BufferId,
     },
     /// `curve(gate) · up`, to an activation.
@@ -131,6 +150,11 @@ pub enum Op {
         gate: Option<View>,
         out: BufferId,
     },
+    Prepare(Prepare),
+    Pool(Pooling),
+    Sparse(Sparse),
+    Streams(Streams),
+    NGram(NGram),
     /// SiLU of a causal convolution of each channel, plus any bias. `kernel` holds each channel's taps, the oldest
     /// first.
     Convolve {
@@ -141,7 +165,7 @@ pub enum Op {
         out: BufferId,
     },
     /// A step of a recurrence over queries, keys and values side by side in `input`. A head's state decays by
-    /// `exp(-exp(log_rate) · softplus(decay + bias))`, and then follows the rule.
+    /// `exp(-exp(log_rate) · softplus(decay + bias))`, unless the rule says otherwise, and then follows the rule.
     Recur {
         input: BufferId,
         rule: Rule,
@@ -151,10 +175,11 @@ pub enum Op {
         state: RecurrentId,
         out: BufferId,
     },
-    /// Normalises each head, which is as long as the gain, and multiplies by `silu(gate)`, to an activation.
+    /// Normalises each head, which is as long as the gain, and multiplies by the gate's opening, to an activation.
     GatedNorm {
         input: BufferId,
         gate: View,
+        opening: Opening,
         norm: Norm,
         out: BufferId,
     },
@@ -207,70 +232,68 @@ impl Op {
     pub(super) fn needs_every_row(&self) -> bool {
         match self {
             Self::RopeStore { .. } | Self::Attend { .. } | Self::Convolve { .. } | Self::Recur { .. } => true,
-            Self::Feed { .. } | Self::Blend { .. } => true,
+            Self::Feed { .. } | Self::Blend { .. } | Self::Pool(_) | Self::Sparse(_) | Self::NGram(_) => true,
+            Self::Prepare(op) => op.turn.is_some() || matches!(op.out, Place::Notes(..)),
+            Self::Experts(op) => matches!(op.gating, Gating::Hashed { .. }),
             Self::Tap { every_row, .. } => *every_row,
             _ => false,
         }
     }
 
-    pub(super) fn views_mut(&mut self) -> Vec<&mut View> {
+    fn operands(&mut self) -> Operands<'_> {
         match self {
-            Self::AddNorm { delta: view, .. } | Self::Attend { gate: view, .. } => view.iter_mut().collect(),
-            Self::Convolve { input: view, .. } | Self::SquaredRelu { input: view, .. } => vec![view],
-            Self::GatedNorm { gate, .. } | Self::GroupNorm { gate, .. } => vec![gate],
-            Self::Recur { rule: Rule::Delta { beta }, decay, .. } => vec![beta, decay],
-            Self::Recur { decay, .. } => vec![decay],
-            Self::Glu { gate, up, .. } => vec![gate, up],
-            Self::Sandwich(op) => op.branches.iter_mut().map(|(view, _)| view).collect(),
-            Self::RopeStore { query, key, value, .. } => vec![query, key, value],
-            Self::Experts(Experts { scores, shared, shared_gate, .. }) => {
-                [scores].into_iter().chain(shared).chain(shared_gate).collect()
+            Self::Embed { stream: only, .. }
+            | Self::Map { buffer: only, .. }
+            | Self::Tap { from: only, .. }
+            | Self::Feed { out: only } => (Vec::new(), vec![only]),
+            Self::Matmul { input, out, .. } | Self::Rotate(Rotation { input, out, .. }) => {
+                (Vec::new(), vec![input, out])
             }
-            Self::Copy { from, to } => vec![from, to],
-            Self::Blend { input, dynamic, .. } => vec![input, dynamic],
-            Self::Embed { .. } | Self::Matmul { .. } | Self::Tap { .. } | Self::Feed { .. } => Vec::new(),
-            Self::Rotate(_) | Self::Map { .. } => Vec::new(),
+            Self::AddNorm { stream: input, delta: view, out, .. }
+            | Self::Attend { query: input, gate: view, out, .. } => (view.iter_mut().collect(), vec![input, out]),
+            Self::Grouped { input, out, .. } | Self::Convolve { input, out, .. } | Self::SquaredRelu { input, out } => {
+                (vec![input], vec![out])
+            }
+            Self::Glu { gate: first, up: second, out, .. } | Self::Blend { input: first, dynamic: second, out, .. } => {
+                (vec![first, second], vec![out])
+            }
+            Self::RopeStore { query, key, value, out, .. } => (vec![query, key, value], vec![out]),
+            Self::Recur { input, rule: Rule::Delta { beta } | Rule::Kimi { beta, .. }, decay, out, .. } => {
+                (vec![beta, decay], vec![input, out])
+            }
+            Self::Recur { input, decay: view, out, .. }
+            | Self::GatedNorm { input, gate: view, out, .. }
+            | Self::GroupNorm { input, gate: view, out, .. } => (vec![view], vec![input, out]),
+            Self::Sandwich(Sandwich { stream, branches, outs, .. }) => {
+                let outs = outs.iter_mut().map(|(out, _)| out);
+                (branches.iter_mut().map(|(view, _)| view).collect(), [stream].into_iter().chain(outs).collect())
+            }
+            Self::Experts(Experts { input, scores, shared, shared_gate, out, .. }) => {
+                ([scores].into_iter().chain(shared).chain(shared_gate).collect(), vec![input, out])
+            }
+            Self::Copy { from, to } => (vec![from, to], Vec::new()),
+            Self::Prepare(op) => op.operands(),
+            Self::Pool(_) => (Vec::new(), Vec::new()),
+            Self::Sparse(op) => op.operands(),
+            Self::Streams(op) => op.operands(),
+            Self::NGram(op) => op.operands(),
         }
+    }
+
+    pub(super) fn views_mut(&mut self) -> Vec<&mut View> {
+        self.operands().0
     }
 
     /// Every buffer that the op reads or writes.
     pub(super) fn buffers_mut(&mut self) -> Vec<&mut BufferId> {
-        match self {
-            Self::Embed { stream: only, .. } | Self::Tap { from: only, .. } | Self::Feed { out: only } => vec![only],
-            Self::Map { buffer, .. } => vec![buffer],
-            Self::Sandwich(Sandwich { stream, branches, outs, .. }) => {
-                let branches = branches.iter_mut().map(|(view, _)| &mut view.buffer);
-                branches.chain([stream]).chain(outs.iter_mut().map(|(out, _)| out)).collect()
-            }
-            Self::Copy { from, to } => vec![&mut from.buffer, &mut to.buffer],
-            Self::Blend { input, dynamic, out, .. } => vec![&mut input.buffer, &mut dynamic.buffer, out],
-            Self::AddNorm { stream: input, delta: view, out, .. }
-            | Self::Attend { query: input, gate: view, out, .. } => {
-                [input, out].into_iter().chain(view.iter_mut().map(|view| &mut view.buffer)).collect()
-            }
-            Self::Matmul { input, out, .. } | Self::Rotate(Rotation { input, out, .. }) => vec![input, out],
-            Self::Experts(Experts { input, scores, shared, shared_gate, out, .. }) => {
-                let views = [scores].into_iter().chain(shared).chain(shared_gate);
-                [input, out].into_iter().chain(views.map(|view| &mut view.buffer)).collect()
-            }
-            Self::Convolve { input, out, .. } | Self::SquaredRelu { input, out } => vec![&mut input.buffer, out],
-            Self::Recur { input, rule: Rule::Delta { beta }, decay, out, .. } => {
-                vec![input, &mut beta.buffer, &mut decay.buffer, out]
-            }
-            Self::Recur { input, decay, out, .. } => vec![input, &mut decay.buffer, out],
-            Self::GatedNorm { input, gate, out, .. } | Self::GroupNorm { input, gate, out, .. } => {
-                vec![input, &mut gate.buffer, out]
-            }
-            Self::Glu { gate, up, out, .. } => vec![&mut gate.buffer, &mut up.buffer, out],
-            Self::RopeStore { query, key, value, out, .. } => {
-                vec![&mut query.buffer, &mut key.buffer, &mut value.buffer, out]
-            }
-        }
+        let (views, buffers) = self.operands();
+        views.into_iter().map(|view| &mut view.buffer).chain(buffers).collect()
     }
 
     pub(super) fn matrices_mut(&mut self) -> Vec<&mut MatrixId> {
         match self {
             Self::Embed { table: only, .. } | Self::Matmul { matrix: only, .. } => vec![only],
+            Self::Grouped { matrix, .. } => vec![matrix],
             Self::Experts(Experts { first, down, .. }) => vec![first, down],
             _ => Vec::new(),
         }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Capacity, PAGE_SLOTS, Program};
+use super::{Capacity, Notes, PAGE_SLOTS, Program};
 
 /// One layer's paged keys and values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,7 +104,8 @@ impl Program {
     /// The bytes of one page of a store, over all of the program's own layers there.
     pub fn page_bytes_in(&self, store: Store) -> usize {
         let own = self.states.iter().filter(|state| state.store() == store && !self.borrows_states);
-        own.map(KvState::page_bytes).sum()
+        let notes = self.notes.iter().filter(|notes| notes.store() == store);
+        own.map(KvState::page_bytes).chain(notes.map(Notes::page_bytes)).sum()
     }
 
     /// How many pages a runner has in a store.

@@ -8,7 +8,9 @@ use crate::checkpoint::Weights;
 impl Program {
     pub fn compile(mut self, weights: &dyn Weights) -> Result<Self> {
         self.weight_bytes(weights)?;
-        self.layer_outputs.clear();
+        self.table_bytes(weights)?;
+        (self.layer_outputs, self.last_state) = (Vec::new(), None);
+        self.offset_gains(weights)?;
         self.share_rotations(weights)?;
         self = self.with_bases(weights)?;
         let (context, body) = (std::mem::take(&mut self.context), std::mem::take(&mut self.body));

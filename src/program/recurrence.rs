@@ -13,6 +13,8 @@ pub enum Recurrent {
     History { channels: usize, taps: usize },
     /// A matrix of `value_dim` by `key_dim` for each value head.
     Matrices(DeltaShape),
+    /// The same under [`Rule::Kimi`], whose drafts have more to keep.
+    KimiMatrices(DeltaShape),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,11 +27,14 @@ pub struct DeltaShape {
 }
 
 /// How a step changes a head's matrix `S`, once that has decayed, and what it answers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rule {
     /// `S += sigmoid(beta) · (v - Sk)kᵀ`, and `Sq / √key_dim`, with `q` and `k` of unit length. A row holds its
     /// queries, its keys and its values.
     Delta { beta: View },
+    /// The same, for heads that each have their own keys. Each dimension of a key has a decay and a bias, and its
+    /// part of the state decays by `exp(floor · sigmoid(exp(log_rate) · (decay + bias)))`.
+    Kimi { beta: View, floor: f32 },
     /// `S += softplus(decay + bias) · vkᵀ`, and `Sq + skip · v`. A row holds its values, its keys and its queries.
     Mamba { skips: VectorId },
 }
@@ -55,8 +60,15 @@ impl Recurrent {
     pub fn size(self) -> usize {
         match self {
             Self::History { channels, taps } => channels * (taps - 1),
-            Self::Matrices(shape) => shape.values() * shape.key_dim,
+            Self::Matrices(shape) | Self::KimiMatrices(shape) => shape.values() * shape.key_dim,
         }
+    }
+
+    pub fn shape(self) -> DeltaShape {
+        let (Self::Matrices(shape) | Self::KimiMatrices(shape)) = self else {
+            unreachable!("the builder gives a recurrence matrices")
+        };
+        shape
     }
 }
 

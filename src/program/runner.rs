@@ -104,8 +104,8 @@ pub trait Runner: Send {
         bail!("no drafter can be attached to this model")
     }
 
-    /// The program's readout for the first `outputs` of the last pass, one after another.
+    /// The program's readout for the first `outputs` of the last pass, one after another. It may have none.
     fn readout(&mut self, _outputs: usize) -> Result<Vec<f32>> {
-        bail!("this model has no readout")
+        Ok(Vec::new())
     }
 }

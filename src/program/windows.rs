@@ -46,7 +46,7 @@ pub struct Placed {
 impl Program {
     /// The widest window of any layer that keeps no more than one.
     pub fn window(&self) -> Option<usize> {
-        self.states.iter().filter_map(|state| state.window).max()
+        self.states.iter().map(|state| state.window).chain(self.notes.iter().map(|notes| notes.window)).max()?
     }
 
     /// The pages of those layers that a runner needs: each home's, with one for its drafts, and a pass's.

@@ -28,11 +28,12 @@ impl Buffers {
     }
 
     /// Lends `fill` the first `rows` of one buffer to change, and the other buffers to read.
-    pub fn write(&mut self, buffer: BufferId, rows: usize, fill: impl FnOnce(&Self, &mut [f32])) {
+    pub fn write<T>(&mut self, buffer: BufferId, rows: usize, fill: impl FnOnce(&Self, &mut [f32]) -> T) -> T {
         let (mut values, len) = (std::mem::take(&mut self.values[buffer.0]), rows * self.widths[buffer.0]);
         values.resize(len.max(values.len()), 0.0);
-        fill(self, &mut values[..len]);
+        let outcome = fill(self, &mut values[..len]);
         self.values[buffer.0] = values;
+        outcome
     }
 
     /// As [`Self::write`], with the rows shared among threads.
@@ -49,5 +50,14 @@ impl Buffers {
             // SAFETY: each row is one task.
             cpu.pool.for_each(rows, |row| fill(others, row, unsafe { values.part(row * width, width) }));
         });
+    }
+}
+
+impl Cpu {
+    /// Shares the rows of `values` among threads.
+    pub(super) fn for_each_row<T: Send>(&self, values: &mut [T], width: usize, fill: impl Fn(usize, &mut [T]) + Sync) {
+        let (rows, values) = (values.len() / width, Disjoint::new(values));
+        // SAFETY: each row is one task.
+        self.pool.for_each(rows, |row| fill(row, unsafe { values.part(row * width, width) }));
     }
 }

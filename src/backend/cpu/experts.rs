@@ -1,13 +1,18 @@
 //! Routed experts. Rows are grouped by expert, so a pass reads each chosen expert once.
 
+use std::ops::Range;
+
+use anyhow::Result;
+use rayon::prelude::*;
+
 use super::Cpu;
 use super::buffers::Buffers;
 use super::matmul::{Group, GroupedMatmul, Layout};
-use super::memory::Disjoint;
 use super::rowwise;
-use super::weights::Packed;
+use super::weights::{ExpertPool, Packed};
+use crate::backend::roster::{Placed, Wave};
 use crate::checkpoint::{Shape, Trellis};
-use crate::program::{Basis, Experts, Gating};
+use crate::program::{Basis, Batch, Experts, Gating, MatrixId};
 use crate::sampling::math::exp;
 
 /// One choice of one row.
@@ -36,32 +41,46 @@ impl Seats {
         4 * op.chosen * (3 + usize::from(op.bases.is_some())) * (op.width + inner)
     }
 
-    pub fn run(&mut self, cpu: &Cpu, op: &Experts, weights: &Packed, buffers: &Buffers, out: &mut [f32]) {
+    pub fn run(
+        &mut self,
+        cpu: &Cpu,
+        op: &Experts,
+        (weights, batch): (&Packed, &Batch),
+        buffers: &Buffers,
+        out: &mut [f32],
+    ) -> Result<()> {
         let (width, Self { inputs, gates, ups, hidden, results, rotated, encoded }) = (op.width, self);
-        let sigmoid = match op.gating {
-            Gating::Softmax => None,
-            Gating::Sigmoid { biases, total } => Some((weights.vector(biases), total)),
-        };
         let mut pairs = vec![Pair::default(); out.len() / width * op.chosen];
-        for_each_row(cpu, &mut pairs, op.chosen, |row, pairs| route(buffers.view(op.scores, row), sigmoid, pairs));
+        cpu.for_each_row(&mut pairs, op.chosen, |row, pairs| {
+            let guide = match op.gating {
+                Gating::Softmax => &[],
+                Gating::Sigmoid { biases, .. } | Gating::Root { biases, .. } => weights.vector(biases),
+                Gating::Hashed { table, .. } => &weights.vector(table)[batch.rows[row].token as usize * op.chosen..],
+            };
+            route(buffers.view(op.scores, row), op.gating, guide, pairs)
+        });
         let mut seated: Vec<usize> = (0..pairs.len()).collect();
         seated.sort_by_key(|&pair| pairs[pair].expert);
         let mut seats = vec![0; pairs.len()];
         seated.iter().enumerate().for_each(|(seat, &pair)| seats[pair] = seat);
 
+        let runs = seated.chunk_by(|&a, &b| pairs[a].expert == pairs[b].expert);
+        let runs = runs.map(|alike| (pairs[alike[0]].expert, seats[alike[0]]..seats[alike[0]] + alike.len()));
+        let (busy, runs): (Vec<usize>, Vec<Range<usize>>) = runs.unzip();
+        for pool in [op.first, op.down].into_iter().filter_map(|matrix| weights.pool(matrix)) {
+            pool.roster.prefetch(&busy, op.count());
+        }
+
         // The matrix is `stacked` matrices of each expert, of which this takes the one at `index`.
         let mut multiply =
             |(matrix, basis): (_, Option<Basis>), index: usize, stacked: usize, input: &[f32], out: &mut Vec<f32>| {
-                let (whole, panels) = weights.matrix(matrix);
+                let whole = weights.layout(matrix);
                 let shape = Shape { outputs: whole.shape.outputs / stacked / op.count(), ..whole.shape };
                 let layout = Layout { shape, ..whole };
-                let groups = seated.chunk_by(|&a, &b| pairs[a].expert == pairs[b].expert).map(|alike| Group {
-                    rows: seats[alike[0]]..seats[alike[0]] + alike.len(),
-                    panels: &panels[(index * op.count() + pairs[alike[0]].expert) * layout.bytes()..][..layout.bytes()],
-                });
+                let units = Vec::from_iter(busy.iter().map(|expert| index * op.count() + expert));
                 out.resize(pairs.len() * shape.outputs, 0.0);
                 let change_bases = |values: &mut [f32], scales, len: usize, inverse| {
-                    for_each_row(cpu, values, len, |seat, values| {
+                    cpu.for_each_row(values, len, |seat, values| {
                         let own = &weights.vector(scales)[(index * op.count() + pairs[seated[seat]].expert) * len..];
                         rowwise::change_basis(cpu.isa, values, own, Trellis::BLOCK, inverse);
                     })
@@ -71,31 +90,38 @@ impl Seats {
                     change_bases(rotated, basis.inputs, shape.inputs, false);
                 }
                 let input = if basis.is_some() { &rotated[..] } else { input };
-                GroupedMatmul { layout, groups: &groups.collect::<Vec<_>>(), input, out, scratch: encoded }.run(cpu);
+                with_panels(weights, matrix, layout, &units, |placed, panels| {
+                    let groups = Vec::from_iter(placed.iter().map(|&Placed { unit, slot }| Group {
+                        rows: runs[units.partition_point(|&other| other < unit)].clone(),
+                        panels: &panels[slot * layout.bytes()..][..layout.bytes()],
+                    }));
+                    GroupedMatmul { layout, groups: &groups, input, out, scratch: encoded }.run(cpu);
+                })?;
                 if let Some(basis) = basis {
                     change_bases(out, basis.outputs, shape.outputs, true);
                 }
+                anyhow::Ok(())
             };
         let (first, down) = ((op.first, op.bases.map(|it| it.first)), (op.down, op.bases.map(|it| it.down)));
         inputs.resize(pairs.len() * width, 0.0);
-        for_each_row(cpu, inputs, width, |seat, input| {
+        cpu.for_each_row(inputs, width, |seat, input| {
             input.copy_from_slice(buffers.row(op.input, seated[seat] / op.chosen))
         });
         if op.curve.is_some() {
-            multiply(first, 0, 2, inputs, gates);
-            multiply(first, 1, 2, inputs, ups);
+            multiply(first, 0, 2, inputs, gates)?;
+            multiply(first, 1, 2, inputs, ups)?;
         } else {
-            multiply(first, 0, 1, inputs, ups);
+            multiply(first, 0, 1, inputs, ups)?;
         }
         let inner = ups.len() / pairs.len();
         hidden.resize(ups.len(), 0.0);
-        for_each_row(cpu, hidden, inner, |seat, hidden| match op.curve {
+        cpu.for_each_row(hidden, inner, |seat, hidden| match op.curve {
             Some(curve) => rowwise::glu(cpu.isa, curve, &gates[seat * inner..], &ups[seat * inner..], hidden),
             None => rowwise::squared_relu(&ups[seat * inner..], hidden),
         });
-        multiply(down, 0, 1, hidden, results);
+        multiply(down, 0, 1, hidden, results)?;
 
-        for_each_row(cpu, out, width, |row, out| {
+        cpu.for_each_row(out, width, |row, out| {
             out.fill(0.0);
             for pair in row * op.chosen..(row + 1) * op.chosen {
                 let scale = op.scales.map_or(1.0, |scales| weights.vector(scales)[pairs[pair].expert]);
@@ -106,31 +132,53 @@ impl Seats {
                 rowwise::add_scaled(cpu.isa, out, opening, buffers.view(shared, row));
             }
         });
+        Ok(())
     }
 }
 
-/// `sigmoid` has the biases and the total weight, under that gating. A NaN comes first, whatever its sign, and so
-/// reaches the row's result.
-fn route(scores: &[f32], sigmoid: Option<(&[f32], f32)>, pairs: &mut [Pair]) {
-    let rank =
-        |expert: usize| sigmoid.map_or(scores[expert], |(biases, _)| rowwise::sigmoid(scores[expert]) + biases[expert]);
-    let ranks: Vec<f32> =
-        (0..scores.len()).map(rank).map(|rank| if rank.is_nan() { f32::NAN } else { rank + 0.0 }).collect();
-    let order = |&a: &usize, &b: &usize| ranks[b].total_cmp(&ranks[a]).then(a.cmp(&b));
-    let mut experts: Vec<usize> = (0..scores.len()).collect();
-    experts.select_nth_unstable_by(pairs.len() - 1, order);
-    experts[..pairs.len()].sort_unstable_by(order);
-    let mass = |score: f32| if sigmoid.is_some() { rowwise::sigmoid(score) } else { exp(score - scores[experts[0]]) };
-    pairs.iter_mut().zip(&experts).for_each(|(pair, &expert)| *pair = Pair { expert, weight: mass(scores[expert]) });
-    let (sum, total) =
-        (pairs.iter().map(|pair| pair.weight).sum::<f32>() + 1e-20, sigmoid.map_or(1.0, |(_, total)| total));
-    pairs.iter_mut().for_each(|pair| pair.weight = pair.weight / sum * total);
+/// Gives `work` each of a matrix's `units`, which have this `layout`, with the memory that has their slots.
+fn with_panels(
+    weights: &Packed,
+    matrix: MatrixId,
+    layout: Layout,
+    units: &[usize],
+    mut work: impl FnMut(&[Placed], &[u8]),
+) -> Result<()> {
+    let Some(mut pool) = weights.pool(matrix) else {
+        work(&Vec::from_iter(units.iter().map(|&unit| Placed { unit, slot: unit })), weights.matrix(matrix).1);
+        return Ok(());
+    };
+    let (slots, ExpertPool { roster, memory }) = (pool.roster.slots(), &mut *pool);
+    roster.serve(units, |Wave { placed, fetched_from }| {
+        if let Some(source) = fetched_from {
+            memory.par_chunks_mut(layout.bytes()).take(slots).enumerate().try_for_each(|(slot, panels)| {
+                let Some(new) = placed.iter().find(|placed| placed.slot == slot) else { return Ok(()) };
+                panels.fill(0);
+                source.read(new.unit).map(|parts| layout.pack(panels, &parts[0], 0))
+            })?;
+        }
+        work(placed, memory);
+        Ok(())
+    })
 }
 
-fn for_each_row<T: Send>(cpu: &Cpu, values: &mut [T], width: usize, fill: impl Fn(usize, &mut [T]) + Sync) {
-    let (rows, values) = (values.len() / width, Disjoint::new(values));
-    // SAFETY: each row is one task.
-    cpu.pool.for_each(rows, |row| fill(row, unsafe { values.part(row * width, width) }));
+/// `guide` has the gating's biases, or the token's choices. A NaN comes first, whatever its sign, and so reaches the
+/// row's result.
+fn route(scores: &[f32], gating: Gating, guide: &[f32], pairs: &mut [Pair]) {
+    let share = |expert: usize| match gating {
+        Gating::Sigmoid { .. } => rowwise::sigmoid(scores[expert]),
+        _ => rowwise::softplus(scores[expert]).sqrt(),
+    };
+    let experts = match gating {
+        Gating::Hashed { .. } => guide[..pairs.len()].iter().map(|&choice| choice as usize).collect(),
+        Gating::Softmax => rowwise::highest(scores.to_vec(), pairs.len()),
+        _ => rowwise::highest((0..scores.len()).map(|expert| share(expert) + guide[expert]).collect(), pairs.len()),
+    };
+    let mass =
+        |expert| if gating == Gating::Softmax { exp(scores[expert] - scores[experts[0]]) } else { share(expert) };
+    pairs.iter_mut().zip(&experts).for_each(|(pair, &expert)| *pair = Pair { expert, weight: mass(expert) });
+    let sum = pairs.iter().map(|pair| pair.weight).sum::<f32>() + 1e-20;
+    pairs.iter_mut().for_each(|pair| pair.weight = pair.weight / sum * gating.total());
 }
 
 #[cfg(test)]
@@ -141,7 +189,7 @@ mod tests {
     fn ties_go_to_the_lower_id_and_a_nan_reaches_every_weight() {
         let routed = |scores: &[f32]| {
             let mut pairs = [Pair::default(); 3];
-            route(scores, None, &mut pairs);
+            route(scores, Gating::Softmax, &[], &mut pairs);
             (pairs.map(|pair| pair.expert), pairs.map(|pair| pair.weight))
         };
         assert_eq!(routed(&[-1.0, -0.0, 0.0, -0.0, 0.0]), ([1, 2, 3], [1.0 / 3.0; 3]));

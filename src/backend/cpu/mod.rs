@@ -9,12 +9,15 @@ mod experts;
 mod lanes;
 mod matmul;
 mod memory;
+mod notes;
 mod packing;
 mod pool;
 mod recurrent;
 mod rowwise;
 mod runner;
+mod sparse;
 mod state;
+mod streams;
 #[cfg(test)]
 mod tests;
 mod weights;
@@ -102,6 +105,12 @@ impl Backend for Cpu {
             Op::Experts(op) => Some(experts::Seats::bytes_a_row(op, program.matrices[op.down.0].shape().inputs)),
             _ => None,
         });
+        let waves = program.ops().filter_map(|op| match op {
+            Op::Sparse(op) => Some(sparse::scratch_bytes(self, program, op, capacity)),
+            Op::Grouped { input, out, .. } => Some(4 * capacity.rows * (input.width + program.buffers[out.0].width)),
+            _ => None,
+        });
+        let recent: usize = program.notes.iter().map(|notes| notes.recent_bytes(capacity.rows)).sum();
         let decoded = program.vectors.iter().filter_map(|vector| match &vector.source {
             Source::InputScales(parts) => Some(matmul::decoded_bytes(vector.len / parts.len())),
             _ => None,
@@ -109,6 +118,8 @@ impl Backend for Cpu {
         // Encoded rows take no more than a second copy of the widest buffer.
         4 * (shelf + 2 * per_row * capacity.rows + (program.vocabulary() + kept) * capacity.outputs + scores)
             + seats.max().unwrap_or(0) * capacity.rows
+            + waves.max().unwrap_or(0)
+            + recent
             + decoded.max().unwrap_or(0) * self.pool.threads()
     }
 

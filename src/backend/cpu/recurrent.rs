@@ -42,6 +42,7 @@ pub fn kept_width(kind: Recurrent) -> usize {
     match kind {
         Recurrent::History { channels, .. } => channels,
         Recurrent::Matrices(shape) => shape.channels() + 2 * shape.value_heads,
+        Recurrent::KimiMatrices(shape) => kept_width(Recurrent::Matrices(shape)) + shape.keys(),
     }
 }
 
@@ -52,7 +53,7 @@ pub struct Gates<'a> {
     pub decay: View,
     pub log_rates: &'a [f32],
     pub biases: &'a [f32],
-    /// Empty under the delta rule.
+    /// Empty except under Mamba-2.
     pub skips: &'a [f32],
 }
 
@@ -139,8 +140,7 @@ impl States {
     /// `qkv` holds the convolved rows.
     pub fn recur(&mut self, cpu: &Cpu, batch: &Batch, id: RecurrentId, qkv: &[f32], gates: &Gates, out: &mut [f32]) {
         let Layer { kind, offset, kept } = &mut self.layers[id.0];
-        let Recurrent::Matrices(shape) = *kind else { unreachable!("the builder gives a recurrence matrices") };
-        let width = kept_width(*kind);
+        let (shape, width) = (kind.shape(), kept_width(*kind));
         self.prepared.resize(batch.rows.len() * width, 0.0);
         let prepared = Disjoint::new(&mut self.prepared);
         cpu.pool.for_each(batch.rows.len(), |row| {
@@ -212,10 +212,15 @@ fn convolve_row<'a>(newest_first: impl Iterator<Item = &'a [f32]>, kernel: &[f32
     }
 }
 
-/// Lays out a row's inputs: queries, keys, values, and then each head's decay and write strength.
+/// Lays out a row's inputs: queries, keys, values, each head's decay and write strength, and then any decays
+/// of the keys' dimensions.
 fn prepare(cpu: &Cpu, shape: DeltaShape, qkv: &[f32], gates: &Gates, row: usize, inputs: &mut [f32]) {
     let (vectors, rates) = inputs.split_at_mut(shape.channels());
-    let beta = if let Rule::Delta { beta } = gates.rule { Some(gates.buffers.view(beta, row)) } else { None };
+    let (rates, decays) = rates.split_at_mut(2 * shape.value_heads);
+    let beta = match gates.rule {
+        Rule::Delta { beta } | Rule::Kimi { beta, .. } => Some(gates.buffers.view(beta, row)),
+        Rule::Mamba { .. } => None,
+    };
     if beta.is_some() {
         vectors.copy_from_slice(qkv);
         for (head, vector) in vectors[..2 * shape.keys()].chunks_mut(shape.key_dim).enumerate() {
@@ -230,17 +235,24 @@ fn prepare(cpu: &Cpu, shape: DeltaShape, qkv: &[f32], gates: &Gates, row: usize,
     }
     let decay = gates.buffers.view(gates.decay, row);
     for (head, rates) in rates.as_chunks_mut::<2>().0.iter_mut().enumerate() {
-        let x = decay[head] + gates.biases[head];
-        // Written so that a NaN passes through.
-        let power = exp(x);
-        let softplus = if x <= 20.0 { ln(1.0 + power) } else { x };
-        let strength = match beta {
-            Some(beta) => rowwise::sigmoid(beta[head]),
-            // Adding 1 would round most of so small a step away.
-            None if x < -5.0 => power * power.mul_add(-0.5, 1.0),
-            None => softplus,
+        let (x, rate) = (decay[head] + gates.biases[head], exp(gates.log_rates[head]));
+        rates[1] = beta.map_or_else(|| rowwise::softplus(x), |beta| rowwise::sigmoid(beta[head]));
+        let Rule::Kimi { floor, .. } = gates.rule else {
+            // Written so that a NaN passes through.
+            rates[0] = exp(-rate * if x <= 20.0 { ln(1.0 + exp(x)) } else { x });
+            continue;
         };
-        *rates = [exp(-exp(gates.log_rates[head]) * softplus), strength];
+        rates[0] = 1.0;
+        let own = head * shape.key_dim..(head + 1) * shape.key_dim;
+        cpu.isa.compile(
+            #[inline(always)]
+            || {
+                for ((out, x), bias) in decays[own.clone()].iter_mut().zip(&decay[own.clone()]).zip(&gates.biases[own])
+                {
+                    *out = exp(floor * rowwise::sigmoid(rate * (x + bias)));
+                }
+            },
+        );
     }
 }
 
@@ -251,6 +263,8 @@ struct Inputs<'a> {
     value: [f32; STRIP],
     alpha: f32,
     beta: f32,
+    /// Of each dimension of the key, under [`Rule::Kimi`] alone.
+    decays: &'a [f32],
 }
 
 impl<'a> Inputs<'a> {
@@ -263,12 +277,16 @@ impl<'a> Inputs<'a> {
             value: row[2 * shape.keys()..].as_chunks::<STRIP>().0[strip],
             alpha: row[shape.channels() + 2 * head],
             beta: row[shape.channels() + 2 * head + 1],
+            decays: row[shape.channels() + 2 * shape.value_heads..].get(start..).unwrap_or_default(),
         }
     }
 
     /// `S ← αS + β(v - αSk)kᵀ`, and returns `Sq`.
     #[inline(always)]
     fn delta_step(&self, state: &mut [[f32; STRIP]]) -> [f32; STRIP] {
+        for (state, decay) in state.iter_mut().zip(self.decays) {
+            state.iter_mut().for_each(|entry| *entry *= decay);
+        }
         let mut recalled = [0.0; STRIP];
         for (state, key) in state.iter().zip(self.key) {
             for lane in 0..STRIP {

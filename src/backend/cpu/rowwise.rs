@@ -3,7 +3,7 @@
 
 use super::lanes::Isa;
 use crate::program::{Curve, Map, Rotation};
-use crate::sampling::math::exp;
+use crate::sampling::math::{exp, ln};
 
 pub const LANES: usize = 16;
 
@@ -46,6 +46,49 @@ fn sum_of_squares(x: &[f32]) -> f32 {
         }
     }
     total(squares)
+}
+
+/// Likewise.
+pub fn dot(isa: Isa, a: &[f32], b: &[f32]) -> f32 {
+    isa.compile(
+        #[inline(always)]
+        || {
+            let mut sums = [0.0; LANES];
+            for (a, b) in a.as_chunks::<LANES>().0.iter().zip(b.as_chunks::<LANES>().0) {
+                for lane in 0..LANES {
+                    sums[lane] = a[lane].mul_add(b[lane], sums[lane]);
+                }
+            }
+            total(sums)
+        },
+    )
+}
+
+/// What a norm multiplies by.
+pub fn inverse_rms(isa: Isa, x: &[f32], epsilon: f32) -> f32 {
+    1.0 / (dot(isa, x, x) / x.len() as f32 + epsilon).sqrt()
+}
+
+/// The indices of the `count` highest values, in their order. Ties go to the lower index, and a NaN comes first.
+pub fn highest(mut values: Vec<f32>, count: usize) -> Vec<usize> {
+    values.iter_mut().for_each(|value| *value = if value.is_nan() { f32::NAN } else { *value + 0.0 });
+    let order = |&a: &usize, &b: &usize| values[b].total_cmp(&values[a]).then(a.cmp(&b));
+    let mut indices = Vec::from_iter(0..values.len());
+    indices.select_nth_unstable_by(count - 1, order);
+    indices.truncate(count);
+    indices.sort_unstable_by(order);
+    indices
+}
+
+/// Written so that a NaN passes through.
+#[inline(always)]
+pub fn softplus(x: f32) -> f32 {
+    match exp(x) {
+        // Adding 1 would round most of so small a value away.
+        power if x < -5.0 => power * power.mul_add(-0.5, 1.0),
+        power if x <= 20.0 => ln(1.0 + power),
+        _ => x,
+    }
 }
 
 #[inline(always)]
@@ -116,8 +159,10 @@ pub fn glu(isa: Isa, curve: Curve, gate: &[f32], up: &[f32], out: &mut [f32]) {
     isa.compile(
         #[inline(always)]
         || {
-            for ((out, gate), up) in out.iter_mut().zip(gate).zip(up) {
-                *out = gate / (1.0 + exp(-gate * (curve.cubic * gate).mul_add(*gate, curve.linear))) * up;
+            let under = |x: f32| if x > curve.limit { curve.limit } else { x };
+            for ((out, &gate), &up) in out.iter_mut().zip(gate).zip(up) {
+                let (gate, up) = (under(gate), -under(-under(up)));
+                *out = gate / (1.0 + exp(-gate * (curve.cubic * gate).mul_add(gate, curve.linear))) * up;
             }
         },
     );

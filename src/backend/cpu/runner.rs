@@ -2,23 +2,24 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use super::Cpu;
 use super::attached::{Blend, Shelf};
 use super::attention::{self, Attention, LARGEST_HEAD};
 use super::buffers::Buffers;
 use super::experts::Seats;
-use super::matmul::Matmul;
+use super::matmul::{Matmul, multiply_groups};
 use super::memory::Disjoint;
+use super::notes::Recent;
 use super::recurrent::{Gates, States};
 use super::state::Pages;
 use super::weights::Packed;
 use super::{packing, rowwise};
 use crate::checkpoint::Weights;
 use crate::program::{
-    Batch, BufferId, Capacity, Holding, Map, Norm, Op, Outcome, Output, Program, Relocation, Rule, Runner, Sandwich,
-    Store, Windows, address,
+    Batch, BufferId, Capacity, Holding, Map, Norm, Op, Opening, Outcome, Output, Program, Relocation, Rule, Runner,
+    Sandwich, Store, View, Windows, address,
 };
 
 pub struct CpuRunner {
@@ -35,19 +36,22 @@ struct Paged {
 }
 
 /// What an op knows of its pass.
-struct Pass<'a> {
-    program: &'a Program,
+pub struct Pass<'a> {
+    pub program: &'a Program,
     /// As the layers of each [`Store`] see it.
-    batches: [&'a Batch; 2],
-    pages: &'a mut Pages,
+    pub batches: [&'a Batch; 2],
+    pub pages: &'a mut Pages,
 }
 
 /// Everything else that an op reads or writes.
-struct Machine {
-    cpu: Cpu,
-    weights: Packed,
+pub struct Machine {
+    pub cpu: Cpu,
+    pub weights: Packed,
+    pub buffers: Buffers,
+    pub recent: Recent,
+    /// Pages into which a few rows' chosen keys and values are copied.
+    pub gathered: Vec<u8>,
     states: States,
-    buffers: Buffers,
     shelf: Shelf,
     /// A target's logits also get what rounding their input left. A drafter's need not be so fine.
     refined: Option<BufferId>,
@@ -71,6 +75,8 @@ impl CpuRunner {
             weights: Packed::load(program, weights, target.map(|target| (&target.program, &target.machine.weights)))?,
             states: States::new(program, capacity)?,
             buffers: Buffers::new(program),
+            recent: vec![Vec::new(); program.notes.len()],
+            gathered: Vec::new(),
             shelf: target.map_or_else(|| Shelf::new(program.shelf_width()), |target| target.machine.shelf.clone()),
             refined: target.is_none().then_some(program.logits),
             encoded: Vec::new(),
@@ -107,7 +113,7 @@ impl Runner for CpuRunner {
         placed.iter().for_each(|placed| pages.relocate(Store::Windows, &placed.moves));
         let pass = &mut Pass { program, batches: [batch, placed.as_ref().map_or(batch, |it| &it.batch)], pages };
         let ops = if batch.context { &program.context } else { &program.body };
-        ops.iter().for_each(|op| machine.apply(op, pass, batch.rows.len()));
+        ops.iter().try_for_each(|op| machine.apply(op, pass, batch.rows.len()))?;
 
         let outputs: Vec<(usize, Output)> = batch.outputs().collect();
         if outputs.is_empty() {
@@ -118,7 +124,7 @@ impl Runner for CpuRunner {
                 out.copy_from_slice(read.row(from, outputs[at].0))
             });
         }
-        program.head.iter().for_each(|op| machine.apply(op, pass, outputs.len()));
+        program.head.iter().try_for_each(|op| machine.apply(op, pass, outputs.len()))?;
 
         let outcomes: Vec<OnceLock<Outcome>> = vec![OnceLock::new(); outputs.len()];
         machine.cpu.pool.for_each(outputs.len(), |at| {
@@ -181,7 +187,7 @@ impl Runner for CpuRunner {
     }
 
     fn readout(&mut self, outputs: usize) -> Result<Vec<f32>> {
-        Ok(self.machine.buffers.rows(self.program.readout.context("the program has no readout")?, outputs).to_vec())
+        Ok(self.program.readout.map_or(Vec::new(), |buffer| self.machine.buffers.rows(buffer, outputs).to_vec()))
     }
 }
 
@@ -194,8 +200,10 @@ impl Machine {
         }
     }
 
-    fn apply(&mut self, op: &Op, Pass { program, batches, pages }: &mut Pass, rows: usize) {
-        let Self { cpu, weights, states, buffers, shelf, refined, encoded, seats, turns } = self;
+    /// Only a read from disk can fail.
+    fn apply(&mut self, op: &Op, pass: &mut Pass, rows: usize) -> Result<()> {
+        let Self { cpu, weights, states, buffers, shelf, refined, encoded, seats, turns, .. } = self;
+        let Pass { program, batches, pages } = pass;
         let batch = batches[Store::Pages as usize];
         match *op {
             Op::Embed { table, stream } => {
@@ -221,6 +229,10 @@ impl Machine {
                     Matmul { layout, panels, input: read.rows(input, rows), out, refine, scratch: encoded }.run(cpu)
                 });
             }
+            Op::Grouped { input, matrix, groups, out } => buffers.write(out, rows, |read, out| {
+                let input = Vec::from_iter((0..rows).map(|row| read.view(input, row)));
+                multiply_groups(cpu, weights.matrix(matrix), groups, &input, out, encoded);
+            }),
             Op::Glu { gate, up, curve, out } => buffers.write_rows(cpu, out, rows, |read, row, out| {
                 rowwise::glu(cpu.isa, curve, read.view(gate, row), read.view(up, row), out);
             }),
@@ -260,12 +272,16 @@ impl Machine {
                     let batch = batches[layer.shape.store() as usize];
                     Attention { batch, layer, memory: pages.bytes(), queries, sight, scale }.run(cpu, out);
                 });
-                if let Some(gate) = gate {
-                    buffers.write_rows(cpu, out, rows, |read, row, out| {
-                        rowwise::gate(cpu.isa, out, read.view(gate, row), rowwise::sigmoid)
-                    });
-                }
+                self.gate(out, gate, rows);
             }
+            Op::Prepare(ref op) => self.prepare(op, pass, rows),
+            Op::Pool(ref op) => self.pool(op, pass),
+            Op::Sparse(ref op) => {
+                self.sparse(op, pass, rows);
+                self.gate(op.out, op.gate, rows);
+            }
+            Op::Streams(ref op) => self.streams(op, rows),
+            Op::NGram(ref op) => self.ngram(op, pass, rows)?,
             Op::Convolve { input, kernel, bias, state, out } => buffers.write(out, rows, |read, out| {
                 let kernel = (weights.vector(kernel), bias.map(|bias| weights.vector(bias)));
                 states.convolve(cpu, batch, state, (read, input), kernel, out);
@@ -288,13 +304,20 @@ impl Machine {
             Op::SquaredRelu { input, out } => {
                 buffers.write_rows(cpu, out, rows, |read, row, out| rowwise::squared_relu(read.view(input, row), out));
             }
-            Op::GatedNorm { input, gate, norm, out } => buffers.write_rows(cpu, out, rows, |read, row, out| {
-                let dim = weights.vector(norm.gain).len();
-                let heads = read.row(input, row).chunks(dim).zip(out.chunks_mut(dim));
-                heads.for_each(|(head, out)| normalise(cpu, weights, head, Some(norm), out));
-                rowwise::gate(cpu.isa, out, read.view(gate, row), rowwise::silu);
-            }),
-            Op::Experts(op) => buffers.write(op.out, rows, |read, out| seats.run(cpu, &op, weights, read, out)),
+            Op::GatedNorm { input, gate, opening, norm, out } => {
+                buffers.write_rows(cpu, out, rows, |read, row, out| {
+                    let dim = weights.vector(norm.gain).len();
+                    let heads = read.row(input, row).chunks(dim).zip(out.chunks_mut(dim));
+                    heads.for_each(|(head, out)| normalise(cpu, weights, head, Some(norm), out));
+                    match opening {
+                        Opening::Silu => rowwise::gate(cpu.isa, out, read.view(gate, row), rowwise::silu),
+                        Opening::Sigmoid => rowwise::gate(cpu.isa, out, read.view(gate, row), rowwise::sigmoid),
+                    }
+                })
+            }
+            Op::Experts(op) => {
+                buffers.write(op.out, rows, |read, out| seats.run(cpu, &op, (weights, batch), read, out))?
+            }
             Op::Rotate(op) => buffers.write_rows(cpu, op.out, rows, |read, row, out| {
                 if op.input != op.out {
                     let input = read.row(op.input, row);
@@ -326,6 +349,15 @@ impl Machine {
                 });
             }
         }
+        Ok(())
+    }
+
+    /// Multiplies attention's output by the sigmoid of any gate.
+    fn gate(&mut self, out: BufferId, gate: Option<View>, rows: usize) {
+        let Some(gate) = gate else { return };
+        self.buffers.write_rows(&self.cpu, out, rows, |read, row, out| {
+            rowwise::gate(self.cpu.isa, out, read.view(gate, row), rowwise::sigmoid)
+        });
     }
 }
 

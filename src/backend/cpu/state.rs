@@ -4,6 +4,8 @@
 //! A page holds every layer of its store, so memory is touched only as pages come into use. Within it each head has a
 //! *block*: its keys as `[pair][slot]`, so that a lane owns a score, and then its values as `[slot][pair]`, so that a
 //! lane owns an output. A packed block ends with `[group][slot]` words, each a key's scale above a value's.
+//!
+//! A layer of notes follows those in its page, as `[slot][value]` in bf16.
 
 use std::ops::Range;
 
@@ -14,13 +16,33 @@ use super::lanes::Isa;
 use super::matmul::to_bf16;
 use super::memory::{Disjoint, reserve};
 use super::packing::Group;
-use crate::program::{Capacity, KvState, KvType, PAGE_SLOTS, PageId, Program, Relocation, StateId, Store};
+use crate::program::{
+    Capacity, KvState, KvType, Notes, NotesId, PAGE_SLOTS, PageId, Program, Relocation, StateId, Store,
+};
 
 pub const GROUP_PAIRS: usize = KvType::GROUP / 2;
 
 pub struct Pages {
     memory: MmapMut,
     layers: Vec<Layer>,
+    notes: Vec<NotesLayer>,
+    /// The first page of each store.
+    first_pages: [Range<usize>; 2],
+}
+
+/// Where one layer of notes lies in the first page of its store, in bf16 values.
+#[derive(Clone, Copy)]
+pub struct NotesLayer {
+    pub shape: Notes,
+    offset: usize,
+    page_len: usize,
+}
+
+impl NotesLayer {
+    /// Where a slot's values start.
+    pub fn start(&self, address: usize) -> usize {
+        address / PAGE_SLOTS * self.page_len + self.offset + address % PAGE_SLOTS * self.shape.slice()
+    }
 }
 
 /// Where one layer lies in the first page of its store, in bytes.
@@ -45,6 +67,7 @@ impl Pages {
         let [listed, windows] =
             Store::BOTH.map(|store| program.pages_in(store, capacity) * program.page_bytes_in(store));
         let (mut memory, mut offsets) = (reserve(listed + windows)?, [0, listed]);
+        let first_pages = Store::BOTH.map(|it| offsets[it as usize]..offsets[it as usize] + program.page_bytes_in(it));
         if capacity.poisoned {
             memory.fill(0xff);
         }
@@ -55,7 +78,18 @@ impl Pages {
             *offset += shape.page_bytes();
             layer
         });
-        Ok(Self { memory, layers: layers.collect() })
+        let layers = layers.collect();
+        let notes = program.notes.iter().map(|&shape| {
+            let (offset, page_bytes) = (&mut offsets[shape.store() as usize], program.page_bytes_in(shape.store()));
+            let layer = NotesLayer { shape, offset: *offset / 2, page_len: page_bytes / 2 };
+            *offset += shape.page_bytes();
+            layer
+        });
+        Ok(Self { memory, layers, notes: notes.collect(), first_pages })
+    }
+
+    pub fn notes(&self, notes: NotesId) -> NotesLayer {
+        self.notes[notes.0]
     }
 
     pub fn layer(&self, state: StateId) -> Layer {
@@ -71,8 +105,8 @@ impl Pages {
     }
 
     pub fn page(&mut self, store: Store, page: PageId) -> &mut [u8] {
-        let Some(first) = self.layers.iter().find(|layer| layer.shape.store() == store) else { return &mut [] };
-        &mut self.memory[first.offset + page as usize * first.page_bytes..][..first.page_bytes]
+        let first = &self.first_pages[store as usize];
+        &mut self.memory[first.start + page as usize * first.len()..][..first.len()]
     }
 
     pub fn relocate(&mut self, store: Store, relocations: &[Relocation]) {
@@ -90,6 +124,12 @@ impl Pages {
                 copy_column::<4>(memory, from.scales, to.scales, layer.shape.groups());
             }
         }
+        for layer in self.notes.iter().filter(|layer| layer.shape.store() == store) {
+            for relocation in relocations {
+                let [from, to] = [relocation.from, relocation.to].map(|address| 2 * layer.start(address));
+                memory.copy_within(from..from + 2 * layer.shape.slice(), to);
+            }
+        }
     }
 }
 
@@ -99,7 +139,45 @@ fn copy_column<const BYTES: usize>(memory: &mut [u8], from: usize, to: usize, co
     (0..count).for_each(|at| entries[to / BYTES + at * PAGE_SLOTS] = entries[from / BYTES + at * PAGE_SLOTS]);
 }
 
+/// The same between two memories, for the entries of several slots that lie side by side in `run` bytes.
+fn copy_columns(from: &[u8], to: &mut [u8], stride: usize, count: usize, run: usize) {
+    (0..count).for_each(|at| to[at * stride..][..run].copy_from_slice(&from[at * stride..][..run]));
+}
+
 impl Layer {
+    /// The same layer in pages that hold no other.
+    pub fn alone(self) -> Self {
+        Self { offset: 0, page_bytes: self.shape.page_bytes(), ..self }
+    }
+
+    /// Copies the slots at `addresses` to the first slots of such pages.
+    pub fn gather(&self, memory: &[u8], addresses: &[usize], pages: &mut [u8]) {
+        for (page, addresses) in addresses.chunks(PAGE_SLOTS).enumerate() {
+            let mut next = page * PAGE_SLOTS;
+            for run in addresses.chunk_by(|a, b| a + 1 == *b && !b.is_multiple_of(PAGE_SLOTS)) {
+                for head in 0..self.shape.heads {
+                    let (from, to) = (self.slot(run[0], head), self.alone().slot(next, head));
+                    for (from, to, count, entry) in [
+                        (from.key, to.key, self.pairs(), self.pair_bytes),
+                        (from.value, to.value, 1, self.pairs() * self.pair_bytes),
+                        (from.scales, to.scales, self.shape.groups(), 4),
+                    ] {
+                        if count > 0 {
+                            copy_columns(
+                                &memory[from..],
+                                &mut pages[to..],
+                                PAGE_SLOTS * entry,
+                                count,
+                                run.len() * entry,
+                            );
+                        }
+                    }
+                }
+                next += run.len();
+            }
+        }
+    }
+
     #[inline(always)]
     pub fn pairs(&self) -> usize {
         self.shape.head_dim / 2

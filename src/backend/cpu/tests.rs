@@ -5,8 +5,8 @@ use sha2::{Digest, Sha256};
 
 use super::*;
 use crate::backend::cases::{
-    check_mixture, check_rotated_loans, check_small_steps, check_storage, check_window, every_kv_type, every_mamba,
-    every_mixture, every_trellis, every_window,
+    check_braiding, check_fetched, check_mixture, check_rotated_loans, check_small_steps, check_storage, check_window,
+    every_braiding, every_kv_type, every_mamba, every_mixture, every_trellis, every_window, everything_fetched,
 };
 use crate::backend::check::{Probe, sampling_settings};
 use crate::backend::containment::check_nan;
@@ -330,4 +330,25 @@ fn windows_are_accurate_and_have_the_same_bits_in_any_company() {
 #[test]
 fn every_processor_gives_the_same_bits_in_windows() {
     check_pinned(&every_window(FORMATS[3]).map(|probe| (probe, Precision::Auto)), "87bdc09507ef2000");
+}
+
+#[test]
+fn streams_and_sparse_attention_are_accurate_and_have_the_same_bits_in_any_company() {
+    let cpu = Cpu::new(2, Precision::Full).unwrap();
+    for probe in every_braiding() {
+        check_braiding(&cpu, probe, 0.02).unwrap_or_else(|error| panic!("{probe:?}: {error:#}"));
+    }
+}
+
+#[test]
+fn every_processor_gives_the_same_bits_on_several_streams() {
+    check_pinned(&every_braiding().map(|probe| (probe, Precision::Auto)), "2cab87e538daf85c");
+}
+
+#[test]
+fn weights_on_disk_give_the_bits_of_resident_ones() {
+    let cpu = Cpu::new(2, Precision::Auto).unwrap();
+    for probe in everything_fetched() {
+        check_fetched(&cpu, probe).unwrap_or_else(|error| panic!("{probe:?}: {error:#}"));
+    }
 }

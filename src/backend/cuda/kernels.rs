@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use super::driver::{Context, Function, Module};
 use super::pack::Unpacker;
-use crate::backend::gpu::{PagedKernels, PortableKernels};
+use crate::backend::gpu::{BraidedKernels, PagedKernels, PortableKernels, sizes};
 use crate::program::KvType;
 
 /// The rows in each matmul kernel's tile.
@@ -16,6 +16,9 @@ pub const TILE_ROWS: [usize; 5] = [8, 16, 32, 64, 128];
 pub const ROUTED_ROWS: [usize; 2] = [8, 32];
 /// The modules that come before those of the formats.
 const SHARED_MODULES: usize = 2;
+/// And the two after them, counted from the end.
+const PACKED: usize = 2;
+const BRAIDED: usize = 1;
 
 /// The two sets give the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,7 +34,7 @@ macro_rules! ptx {
         ptx!($architecture: "portable", "attention", "matmul_bf16", "matmul_f16", "matmul_f32", "matmul_affine4",
             "matmul_affine8", "matmul_affine4wide", "matmul_affine8wide", "matmul_planes4", "matmul_planes8",
             "matmul_planes4wide", "matmul_planes8wide", "matmul_float4", "matmul_float8",
-            "matmul_trellishalves", "matmul_trellisbytes", "packed")
+            "matmul_trellishalves", "matmul_trellisbytes", "packed", "braided")
     };
     ($architecture:literal: $($module:literal),*) => {
         &[$(include_str!(concat!("../../../kernels/ptx/", $architecture, "/", $module, ".ptx"))),*]
@@ -39,8 +42,8 @@ macro_rules! ptx {
 }
 
 impl KernelSet {
-    /// The portable kernels, attention, a module for each [`Unpacker`] in its order, and last that for packed keys and
-    /// values.
+    /// The portable kernels, attention, a module for each [`Unpacker`] in its order, that for packed keys and values,
+    /// and that of [`BraidedKernels`].
     pub fn modules(self) -> &'static [&'static str] {
         match self {
             Self::Base => ptx!("sm_80"),
@@ -53,6 +56,7 @@ pub struct Kernels {
     pub portable: PortableKernels<Function>,
     bf16: PagedKernels<Function>,
     packed: OnceLock<PagedKernels<Function>>,
+    braided: OnceLock<BraidedKernels<Function>>,
     formats: Vec<OnceLock<FormatKernels>>,
     set: KernelSet,
     shared_bytes: usize,
@@ -70,19 +74,17 @@ fn paged(portable: &Arc<Module>, attention: &Arc<Module>, shared_bytes: usize) -
 
 impl FormatKernels {
     fn of(module: &Arc<Module>, shared_bytes: usize) -> Result<Self> {
-        let sizes = |name: &str, sizes: &[usize]| -> Result<_> {
-            sizes.iter().map(|rows| module.function(&format!("{name}_{rows}"), shared_bytes)).collect()
-        };
-        let (matmul, routed) = (sizes("matmul", &TILE_ROWS)?, sizes("routed", &ROUTED_ROWS)?);
+        let named = |name: &str| module.function(name, shared_bytes);
+        let (matmul, routed) = (sizes("matmul", &TILE_ROWS, named)?, sizes("routed", &ROUTED_ROWS, named)?);
         Ok(Self { embed: module.function("embed", 0)?, matmul, routed })
     }
 }
 
 impl Kernels {
-    /// Leaves the rarer formats for [`Self::add`], and packed keys and values for [`Self::add_packed`].
+    /// Leaves the rarer modules for [`Self::add`] and its like.
     pub fn compile(context: &Arc<Context>, set: KernelSet, shared_bytes: usize) -> Result<Self> {
         let (usual, rare) =
-            set.modules()[..set.modules().len() - 1].split_at(SHARED_MODULES + Unpacker::Planes4 as usize);
+            set.modules()[..set.modules().len() - PACKED].split_at(SHARED_MODULES + Unpacker::Planes4 as usize);
         let modules: Vec<_> = usual.par_iter().map(|ptx| Module::compile(context, ptx)).collect::<Result<_>>()?;
         let (portable, attention) = (&modules[0], &modules[1]);
         let formats =
@@ -91,6 +93,7 @@ impl Kernels {
             portable: PortableKernels::find(|name| portable.function(name, 0))?,
             bf16: paged(portable, attention, shared_bytes)?,
             packed: OnceLock::new(),
+            braided: OnceLock::new(),
             formats: formats.chain(rare.iter().map(|_| Ok(OnceLock::new()))).collect::<Result<_>>()?,
             set,
             shared_bytes,
@@ -99,21 +102,34 @@ impl Kernels {
 
     /// Compiles an unpacking step's kernels, and returns whether they are new.
     pub fn add(&self, context: &Arc<Context>, unpacker: Unpacker) -> Result<bool> {
-        let kernels = &self.formats[unpacker as usize];
-        if kernels.get().is_some() {
-            return Ok(false);
-        }
-        let module = Module::compile(context, self.set.modules()[SHARED_MODULES + unpacker as usize])?;
-        Ok(kernels.set(FormatKernels::of(&module, self.shared_bytes)?).is_ok())
+        let find = |module: &_| FormatKernels::of(module, self.shared_bytes);
+        self.add_module(context, SHARED_MODULES + unpacker as usize, &self.formats[unpacker as usize], find)
     }
 
     /// The same for the kernels of packed keys and values.
     pub fn add_packed(&self, context: &Arc<Context>) -> Result<bool> {
-        if self.packed.get().is_some() {
-            return Ok(false);
-        }
-        let module = Module::compile(context, self.set.modules()[self.set.modules().len() - 1])?;
-        Ok(self.packed.set(paged(&module, &module, self.shared_bytes)?).is_ok())
+        let find = |module: &_| paged(module, module, self.shared_bytes);
+        self.add_module(context, self.set.modules().len() - PACKED, &self.packed, find)
+    }
+
+    pub fn add_braided(&self, context: &Arc<Context>) -> Result<bool> {
+        self.add_module(context, self.set.modules().len() - BRAIDED, &self.braided, |module| {
+            BraidedKernels::find(|name| module.function(name, 0), |name| module.function(name, self.shared_bytes))
+        })
+    }
+
+    fn add_module<T>(
+        &self,
+        context: &Arc<Context>,
+        index: usize,
+        kernels: &OnceLock<T>,
+        find: impl FnOnce(&Arc<Module>) -> Result<T>,
+    ) -> Result<bool> {
+        Ok(kernels.get().is_none() && kernels.set(find(&Module::compile(context, self.set.modules()[index])?)?).is_ok())
+    }
+
+    pub fn braided(&self) -> &BraidedKernels<Function> {
+        self.braided.get().expect("a runner adds them when it loads")
     }
 
     pub fn paged(&self, stored: KvType) -> &PagedKernels<Function> {
@@ -153,11 +169,11 @@ mod tests {
             "rope_store" | "rope_store_wide" => size_of::<args::RopeStore>(),
             "merge_attention" => size_of::<args::Merge>(),
             "convolve" | "settle_history" => size_of::<args::Convolve>(),
-            "delta_rule_" | "mamba_" => size_of::<args::Delta>(),
+            "delta_rule_" | "kimi_" | "mamba_" => size_of::<args::Delta>(),
             "gated_norm" | "group_norm" => size_of::<args::GatedNorm>(),
             "rotate_runs" => size_of::<args::Rotate>(),
             "activate_seats" => size_of::<args::Activate>(),
-            "route" => size_of::<args::Route>(),
+            "route" | "route_by_token" => size_of::<args::Route>(),
             "seat_pairs" => size_of::<args::Seat>(),
             "spread_rows" => size_of::<args::Spread>(),
             "mix_experts" => size_of::<args::Mix>(),
@@ -166,12 +182,23 @@ mod tests {
             "blend" => size_of::<args::Blend>(),
             "gather_stream" => size_of::<args::GatherStream>(),
             "gather_activation" => size_of::<args::GatherActivation>(),
-            "relocate" => size_of::<args::Relocate>(),
+            "relocate" | "relocate_notes" => size_of::<args::Relocate>(),
             "segment_maxima" | "draw" => size_of::<args::Draw>(),
             "steer" => size_of::<args::Steer>(),
             "score" => size_of::<args::Score>(),
             "read_memory" => size_of::<args::Read>(),
             "attend_" => size_of::<args::Attend>(),
+            "scatter_runs" => size_of::<args::Scatter>(),
+            "prepare_heads" => size_of::<args::Prepare>(),
+            "pool_notes" => size_of::<args::Pool>(),
+            "score_groups" | "list_keys" => size_of::<args::ListKeys>(),
+            "inject_streams" => size_of::<args::Inject>(),
+            "squeeze_gates" | "average_streams" => size_of::<args::Average>(),
+            "remix_streams" => size_of::<args::Remix>(),
+            "collapse_streams" => size_of::<args::Collapse>(),
+            "recall_ngrams" => size_of::<args::Recall>(),
+            "echo_ngrams" => size_of::<args::Echo>(),
+            "spread_groups" | "collect_groups" => size_of::<args::Group>(),
             "embed" => size_of::<Embed>(),
             "matmul_" => size_of::<Matmul>(),
             other => panic!("no struct is known for {other}"),

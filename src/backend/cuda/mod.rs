@@ -22,8 +22,8 @@ use self::pack::Unpacker;
 use super::Backend;
 use super::allowance::{Allowance, shared_gpu_memory};
 use super::gpu::{
-    self, Address, Breadth, Geometry, Gpu, GpuRunner, Grid, Launcher, Layout, Multiplication, OpenError, Packed,
-    PagedKernels, PortableKernels, RoutedMultiplication,
+    self, Address, BraidedKernels, Breadth, Geometry, Gpu, GpuRunner, Grid, Launcher, Layout, Multiplication,
+    OpenError, Packed, PagedKernels, PortableKernels, RoutedMultiplication,
 };
 use crate::checkpoint::{Float, Format, Matrix, Weights};
 use crate::program::{Capacity, KvType, Op, Program, Rule, Runner};
@@ -132,6 +132,7 @@ impl Gpu for Cuda {
     type Stream = CudaStream;
 
     const ROUTED_ROWS: [usize; 2] = kernels::ROUTED_ROWS;
+    const CHUNKS_LEAD: bool = true;
 
     fn stream(&self) -> Result<CudaStream> {
         CudaStream::new(&self.context, self.set == KernelSet::Hopper)
@@ -145,7 +146,7 @@ impl Gpu for Cuda {
             "the CUDA backend takes blocks only with heads of up to 128"
         );
         formats.iter().try_for_each(|&format| self.prepare_format(format))?;
-        if program.ops().any(|op| matches!(op, Op::Experts(_))) {
+        if program.ops().any(|op| matches!(op, Op::Experts(_) | Op::Grouped { .. })) {
             formats.iter().try_for_each(|&format| self.prepare_experts(format))?;
         }
         if program.ops().any(|op| matches!(op, Op::Recur { rule: Rule::Mamba { .. }, .. })) {
@@ -156,6 +157,10 @@ impl Gpu for Cuda {
         if program.ops().any(|op| matches!(op, Op::Sandwich(_))) {
             self.prepare_ops(&format!("sliding windows in {stored}"), || self_check::run_sliding(self, stored))?;
         }
+        if BraidedKernels::<Function>::are_needed_by(program) {
+            self.kernels.add_braided(&self.context)?;
+            self.prepare_ops("several streams and sparse attention", || self_check::run_braided(self))?;
+        }
         Ok(())
     }
 
@@ -165,6 +170,10 @@ impl Gpu for Cuda {
 
     fn paged(&self, stored: KvType) -> &PagedKernels<Function> {
         self.kernels.paged(stored)
+    }
+
+    fn braided(&self) -> &BraidedKernels<Function> {
+        self.kernels.braided()
     }
 
     fn breadth(&self, head_dim: usize) -> Breadth {
@@ -243,6 +252,9 @@ impl Backend for Cuda {
     }
 
     fn load(&self, program: &Program, weights: &dyn Weights, capacity: Capacity) -> Result<Box<dyn Runner>> {
+        if program.held(weights)?.iter().any(Option::is_some) {
+            self.prepare_ops("fetching experts", || gpu::checks::check_fetching(self, Format::Dense(Float::Bf16)))?;
+        }
         Ok(Box::new(GpuRunner::load(self, program, weights, capacity)?))
     }
 }

@@ -5,7 +5,7 @@ use anyhow::{Context, Result};
 use super::Cuda;
 use super::pack::Unpacker;
 use crate::backend::check::{Probe, packing_tolerance, sampling_settings};
-use crate::backend::gpu::checks::{check_rotations, tolerance};
+use crate::backend::gpu::checks::{braided_probes, check_braided, check_rotations, tolerance};
 use crate::backend::gpu::{HEAD_DIMS, KEY_DIMS};
 use crate::checkpoint::{AFFINE_BITS, Float, Format, Minifloat, Trellis};
 use crate::program::{DeltaShape, KvType};
@@ -78,6 +78,12 @@ pub fn run_sliding(cuda: &Cuda, stored: KvType) -> Result<()> {
         };
         check(cuda, probe).with_context(|| format!("with heads of {head_dim}"))
     })
+}
+
+pub fn run_braided(cuda: &Cuda) -> Result<()> {
+    braided_probes()
+        .into_iter()
+        .try_for_each(|probe| check_braided(cuda, probe).with_context(|| format!("with heads of {}", probe.head_dim)))
 }
 
 fn check(cuda: &Cuda, probe: Probe) -> Result<()> {

@@ -5,8 +5,8 @@ use rayon::prelude::*;
 
 use super::*;
 use crate::backend::cases::{
-    check_mixture, check_rotated_loans, check_small_steps, check_storage, check_window, every_kv_type, every_mamba,
-    every_mixture, every_trellis, every_window,
+    check_braiding, check_fetched, check_mixture, check_rotated_loans, check_small_steps, check_storage, check_window,
+    every_braiding, every_kv_type, every_mamba, every_mixture, every_trellis, every_window, everything_fetched,
 };
 use crate::backend::check::{Probe, sampling_settings};
 use crate::backend::containment::check_nan;
@@ -318,4 +318,16 @@ fn mamba_is_accurate_and_has_the_same_bits_in_any_company() {
 #[ignore = "needs an NVIDIA GPU"]
 fn windows_are_accurate_and_have_the_same_bits_in_any_company() {
     on_both_sets(every_window(Format::Dense(Float::Bf16)), |gpu, probe| check_window(gpu, probe, TOLERANCE));
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn streams_and_sparse_attention_are_accurate_and_have_the_same_bits_in_any_company() {
+    on_both_sets(every_braiding(), |gpu, probe| check_braiding(gpu, probe, tolerance(probe)));
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn weights_on_disk_give_the_bits_of_resident_ones() {
+    on_both_sets(everything_fetched(), |gpu, probe| check_fetched(gpu, probe));
 }

@@ -2,10 +2,11 @@
 
 use anyhow::Result;
 
+use super::{HEAD_DIMS, KEY_DIMS};
 use crate::backend::Backend;
-use crate::backend::check::Probe;
+use crate::backend::check::{Braiding, Probe};
 use crate::checkpoint::{Float, Format};
-use crate::program::Rotation;
+use crate::program::{DeltaShape, Rotation};
 
 /// How far logits may lie from the reference, relative to their length, with bf16 activations, keys and values.
 pub const TOLERANCE: f32 = 0.03;
@@ -41,4 +42,47 @@ pub fn check_rotations(gpu: &dyn Backend) -> Result<()> {
         trial.check_accuracy(3, TOLERANCE)?;
         trial.check_chunks(&[3])
     })
+}
+
+/// Each family's streams, with every width of a latent and every size of Kimi's heads.
+pub fn braided_probes() -> Vec<Probe> {
+    let least = Probe {
+        width: 64,
+        inner: 32,
+        heads: 2,
+        kv_heads: 1,
+        head_dim: 32,
+        vocabulary: 40,
+        ..Probe::small(Format::Dense(Float::Bf16))
+    };
+    let latent = HEAD_DIMS.into_iter().enumerate().map(|(at, head_dim)| {
+        let hybrid =
+            KEY_DIMS.get(at).map(|&dim| DeltaShape { key_heads: 1, value_heads: 1, key_dim: dim, value_dim: dim });
+        Probe { head_dim, hybrid, braided: Some((Braiding::Latent, 2)), ..least }
+    });
+    let pooled = Probe { experts: Some([3, 2]), braided: Some((Braiding::Pooled, 8)), ..least };
+    latent.chain([pooled, Probe { braided: Some((Braiding::Gated, 4)), ..least }]).collect()
+}
+
+/// The text is long enough for its last rows to choose their keys.
+pub fn check_braided(gpu: &dyn Backend, probe: Probe) -> Result<()> {
+    let mut trial = probe.load(gpu, 40, 36)?;
+    trial.check_accuracy(40, tolerance(probe))?;
+    trial.check_chunks(&[36])?;
+    trial.check_tree(29, 10)
+}
+
+/// Experts that come through one slot give the bits of resident ones.
+pub fn check_fetching(gpu: &dyn Backend, format: Format) -> Result<()> {
+    let probe = Probe {
+        width: 128,
+        inner: 128,
+        heads: 4,
+        kv_heads: 1,
+        head_dim: 32,
+        vocabulary: 100,
+        experts: Some([3, 2]),
+        ..Probe::small(format)
+    };
+    probe.load(gpu, 3, 3)?.on_disk(gpu, 0)?.check_chunks(&[3])
 }

@@ -7,7 +7,7 @@ use super::{Memory, Stream};
 use crate::program::{Capacity, Experts, Op, Program};
 
 /// No GPU's tile has more seats, and the last may be read to its end.
-const LARGEST_TILE: usize = 32;
+pub const LARGEST_TILE: usize = 32;
 
 /// The shape of a program's experts, which is the same in every layer, and the most that any layer chooses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,11 +37,11 @@ impl Mixture {
         })
     }
 
-    /// However these rows choose. An expert has no more pairs than there are rows.
+    /// However these rows choose. A table may give a row one expert twice.
     pub fn most_tiles(self, rows: usize, tile_rows: usize) -> usize {
         let pairs = rows * self.chosen;
         let busy = self.experts.min(pairs);
-        if rows <= tile_rows { busy } else { busy + (pairs - busy) / tile_rows }
+        busy + (pairs - busy) / tile_rows
     }
 
     fn seats(self, rows: usize) -> usize {
@@ -65,7 +65,7 @@ pub struct Seats<S: Stream> {
     pub hidden: args::Activation,
     /// Room for the gates and the up projections too, where the matmul does not take their product.
     pub results: S::Memory,
-    _memory: [S::Memory; 6],
+    memory: [S::Memory; 6],
 }
 
 impl<S: Stream> Seats<S> {
@@ -84,8 +84,14 @@ impl<S: Stream> Seats<S> {
             inputs: activation(inputs, mixture.width),
             hidden: activation(hidden, mixture.inner),
             results: results?,
-            _memory: memory,
+            memory,
         })
+    }
+
+    /// Waits for the pairs to be seated. The tiles are in the order of their experts.
+    pub fn download_tiles(&self, stream: &S) -> Result<Vec<SeatTile>> {
+        let [_, tiles, tile_count, ..] = &self.memory;
+        stream.download(tiles, 0, stream.download::<u32>(tile_count, 0, 1)?[0] as usize)
     }
 }
 
@@ -109,7 +115,7 @@ mod tests {
             let mixture = Mixture { experts, chosen: chosen.min(experts), width: 32, inner: 32 };
             let mut counts = vec![0usize; experts];
             for (pick, spread) in &picks {
-                (0..mixture.chosen).for_each(|choice| counts[(pick % spread + choice) % experts] += 1);
+                (0..mixture.chosen).for_each(|choice| counts[(pick % spread + choice * (pick % 3)) % experts] += 1);
             }
             let tiles = |size: usize| counts.iter().map(|count| count.div_ceil(size)).sum::<usize>();
             prop_assert!(tiles(tile_rows) <= mixture.most_tiles(picks.len(), tile_rows));

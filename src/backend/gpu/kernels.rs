@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::program::Rule;
+use crate::program::{Op, Program, Rule};
 
 pub const HEAD_DIMS: [usize; 5] = [32, 64, 128, 256, 512];
 /// Of recurrent layers.
@@ -18,6 +18,7 @@ pub struct PortableKernels<Kernel> {
     pub gated_norm: Kernel,
     pub rotate_runs: Kernel,
     pub route: Kernel,
+    pub route_by_token: Kernel,
     pub seat_pairs: Kernel,
     pub spread_rows: Kernel,
     pub mix_experts: Kernel,
@@ -28,12 +29,14 @@ pub struct PortableKernels<Kernel> {
     pub blend: Kernel,
     pub gather_stream: Kernel,
     pub gather_activation: Kernel,
+    pub scatter_runs: Kernel,
     pub segment_maxima: Kernel,
     pub draw: Kernel,
     pub steer: Kernel,
     pub score: Kernel,
     pub read_memory: Kernel,
     delta_rule: Vec<Kernel>,
+    kimi: Vec<Kernel>,
     mamba: Vec<Kernel>,
 }
 
@@ -49,6 +52,7 @@ impl<Kernel> PortableKernels<Kernel> {
             gated_norm: named("gated_norm")?,
             rotate_runs: named("rotate_runs")?,
             route: named("route")?,
+            route_by_token: named("route_by_token")?,
             seat_pairs: named("seat_pairs")?,
             spread_rows: named("spread_rows")?,
             mix_experts: named("mix_experts")?,
@@ -59,18 +63,24 @@ impl<Kernel> PortableKernels<Kernel> {
             blend: named("blend")?,
             gather_stream: named("gather_stream")?,
             gather_activation: named("gather_activation")?,
+            scatter_runs: named("scatter_runs")?,
             segment_maxima: named("segment_maxima")?,
             draw: named("draw")?,
             steer: named("steer")?,
             score: named("score")?,
             read_memory: named("read_memory")?,
-            delta_rule: KEY_DIMS.iter().map(|dim| named(&format!("delta_rule_{dim}"))).collect::<Result<_>>()?,
-            mamba: KEY_DIMS.iter().map(|dim| named(&format!("mamba_{dim}"))).collect::<Result<_>>()?,
+            delta_rule: sizes("delta_rule", &KEY_DIMS, &named)?,
+            kimi: sizes("kimi", &KEY_DIMS, &named)?,
+            mamba: sizes("mamba", &KEY_DIMS, &named)?,
         })
     }
 
     pub fn recur(&self, rule: Rule, key_dim: usize) -> &Kernel {
-        let sizes = if matches!(rule, Rule::Delta { .. }) { &self.delta_rule } else { &self.mamba };
+        let sizes = match rule {
+            Rule::Delta { .. } => &self.delta_rule,
+            Rule::Kimi { .. } => &self.kimi,
+            Rule::Mamba { .. } => &self.mamba,
+        };
         &sizes[(key_dim / KEY_DIMS[0]).ilog2() as usize]
     }
 }
@@ -89,7 +99,7 @@ impl<Kernel> PagedKernels<Kernel> {
             rope_store: [portable("rope_store")?, portable("rope_store_wide")?],
             merge_attention: portable("merge_attention")?,
             relocate: portable("relocate")?,
-            attend: HEAD_DIMS.iter().map(|dim| attention(&format!("attend_{dim}"))).collect::<Result<_>>()?,
+            attend: sizes("attend", &HEAD_DIMS, attention)?,
         })
     }
 
@@ -100,4 +110,61 @@ impl<Kernel> PagedKernels<Kernel> {
     pub fn attend(&self, head_dim: usize) -> &Kernel {
         &self.attend[(head_dim / HEAD_DIMS[0]).ilog2() as usize]
     }
+}
+
+/// Those of models with several streams and sparse attention.
+pub struct BraidedKernels<Kernel> {
+    pub relocate_notes: Kernel,
+    pub prepare_heads: Kernel,
+    pub pool_notes: Kernel,
+    pub score_groups: Kernel,
+    pub list_keys: Kernel,
+    pub inject_streams: Kernel,
+    pub squeeze_gates: Kernel,
+    pub average_streams: Kernel,
+    pub remix_streams: Kernel,
+    pub collapse_streams: Kernel,
+    pub recall_ngrams: Kernel,
+    pub echo_ngrams: Kernel,
+    pub spread_groups: Kernel,
+    pub collect_groups: Kernel,
+    attend: Vec<Kernel>,
+}
+
+impl<Kernel> BraidedKernels<Kernel> {
+    pub fn find(named: impl Fn(&str) -> Result<Kernel>, attention: impl Fn(&str) -> Result<Kernel>) -> Result<Self> {
+        Ok(Self {
+            relocate_notes: named("relocate_notes")?,
+            prepare_heads: named("prepare_heads")?,
+            pool_notes: named("pool_notes")?,
+            score_groups: named("score_groups")?,
+            list_keys: named("list_keys")?,
+            inject_streams: named("inject_streams")?,
+            squeeze_gates: named("squeeze_gates")?,
+            average_streams: named("average_streams")?,
+            remix_streams: named("remix_streams")?,
+            collapse_streams: named("collapse_streams")?,
+            recall_ngrams: named("recall_ngrams")?,
+            echo_ngrams: named("echo_ngrams")?,
+            spread_groups: named("spread_groups")?,
+            collect_groups: named("collect_groups")?,
+            attend: sizes("attend", &HEAD_DIMS, attention)?,
+        })
+    }
+
+    #[cfg_attr(target_os = "macos", expect(dead_code, reason = "only CUDA compiles them on demand"))]
+    pub fn are_needed_by(program: &Program) -> bool {
+        !program.notes.is_empty()
+            || program.ops().any(|op| matches!(op, Op::Grouped { .. } | Op::Prepare(_) | Op::Streams(_)))
+    }
+
+    /// To notes or pools of this width.
+    pub fn attend(&self, width: usize) -> &Kernel {
+        &self.attend[(width / HEAD_DIMS[0]).ilog2() as usize]
+    }
+}
+
+/// A kernel of each size, which ends its name.
+pub fn sizes<Kernel>(name: &str, sizes: &[usize], named: impl Fn(&str) -> Result<Kernel>) -> Result<Vec<Kernel>> {
+    sizes.iter().map(|size| named(&format!("{name}_{size}"))).collect()
 }

@@ -7,7 +7,9 @@ pub mod bandwidth;
 pub mod cases;
 pub mod checks;
 mod experts;
+mod groups;
 mod kernels;
+mod kinds;
 mod launch;
 mod layout;
 mod paged;
@@ -17,11 +19,12 @@ mod runner;
 mod spans;
 mod steering;
 mod stream;
+mod transit;
 mod upload;
 
 use anyhow::Result;
 
-pub use self::kernels::{HEAD_DIMS, KEY_DIMS, PagedKernels, PortableKernels};
+pub use self::kernels::{BraidedKernels, HEAD_DIMS, KEY_DIMS, PagedKernels, PortableKernels, sizes};
 pub use self::launch::{Launcher, Multiplication, RoutedMultiplication};
 pub use self::layout::{Layout, Product, RUN_INPUTS, padded_rows, place_scales};
 pub use self::resident::{Packed, scratch_bytes};
@@ -56,6 +59,9 @@ pub trait Gpu: Backend + Clone + 'static {
     /// The seats in the two sizes of tile that its experts' matmul takes.
     const ROUTED_ROWS: [usize; 2];
 
+    /// Whether a matrix lies chunk by chunk, or else strip by strip.
+    const CHUNKS_LEAD: bool;
+
     /// Each runner has one of its own.
     fn stream(&self) -> Result<Self::Stream>;
 
@@ -67,6 +73,8 @@ pub trait Gpu: Backend + Clone + 'static {
     fn portable(&self) -> &PortableKernels<Self::Kernel>;
 
     fn paged(&self, stored: KvType) -> &PagedKernels<Self::Kernel>;
+
+    fn braided(&self) -> &BraidedKernels<Self::Kernel>;
 
     fn breadth(&self, head_dim: usize) -> Breadth;
 

@@ -1,4 +1,4 @@
-//! A program's keys and values on the GPU, and the moves and copies of them. A drafter may share its target's.
+//! A program's keys, values and notes on the GPU, and the moves and copies of them. A drafter may share its target's.
 
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -6,12 +6,17 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use anyhow::{Context, Result, ensure};
 
 use super::args::{self, LANES, MAX_MOVES};
-use super::{Grid, Memory, Stream};
-use crate::program::{Capacity, PAGE_SLOTS, PageId, Program, Relocation, Store, Windows};
+use super::{Gpu, Grid, Memory, Stream};
+use crate::program::{Capacity, KvType, PAGE_SLOTS, PageId, Program, Relocation, Store, Windows};
+
+/// The part of a page of notes from which one block moves slots.
+const MOVED_BYTES: u32 = (16 * LANES * PAGE_SLOTS) as u32;
 
 pub struct Paged<S: Stream> {
-    /// One for each of the program's states.
+    /// One for each of the program's states, and one for each of its layers of notes.
     pub states: Vec<args::State>,
+    pub notes: Vec<args::Notes>,
+    stored: KvType,
     stores: Vec<Layers<S>>,
     windows: Mutex<Option<Windows>>,
 }
@@ -19,36 +24,69 @@ pub struct Paged<S: Stream> {
 /// Those of one [`Store`].
 struct Layers<S: Stream> {
     pages: usize,
-    memory: Vec<S::Memory>,
-    /// Their entries of `states`, on the device.
-    table: S::Memory,
-    most_heads: usize,
+    /// With the bytes of a page in each.
+    memory: Vec<(S::Memory, usize)>,
+    states: Table<S>,
+    notes: Table<S>,
+}
+
+/// The layers that one kernel relocates, on the device.
+struct Table<S: Stream> {
+    memory: S::Memory,
+    layers: usize,
+    /// The most blocks that one needs.
+    parts: usize,
+}
+
+impl<S: Stream> Table<S> {
+    fn new(stream: &S, layers: &[args::State], parts: impl Fn(&args::State) -> u32) -> Result<Self> {
+        let parts = layers.iter().map(parts).max().unwrap_or(0) as usize;
+        Ok(Self { memory: stream.copied(layers)?, layers: layers.len(), parts })
+    }
 }
 
 impl<S: Stream> Paged<S> {
     pub fn new(stream: &S, program: &Program, capacity: Capacity) -> Result<Self> {
         let fill = if capacity.poisoned { 0xff } else { 0 };
-        let (mut states, mut stores) = (vec![args::State::default(); program.states.len()], Vec::new());
+        let mut states = vec![args::State::default(); program.states.len()];
+        let (mut notes, mut stores) = (vec![args::Notes::default(); program.notes.len()], Vec::new());
         for store in Store::BOTH {
-            let (pages, mut memory, mut table) = (program.pages_in(store, capacity), Vec::new(), Vec::new());
-            ensure!(u32::try_from(pages * PAGE_SLOTS).is_ok(), "a GPU cannot address so many pages");
-            for (state, args) in program.states.iter().zip(&mut states).filter(|(state, _)| state.store() == store) {
+            let (pages, mut memory) = (program.pages_in(store, capacity), Vec::new());
+            ensure!(pages * PAGE_SLOTS <= i32::MAX as usize, "a GPU cannot address so many pages");
+            let mut allocate = |page_bytes: usize, beyond: usize| {
                 let layer =
-                    stream.filled(pages * state.page_bytes(), fill).context("making room for keys and values")?;
+                    stream.filled(pages * page_bytes + beyond, fill).context("making room for keys and values")?;
+                let address = layer.address();
+                memory.push((layer, page_bytes));
+                anyhow::Ok(address)
+            };
+            let (mut own_states, mut own_notes) = (Vec::new(), Vec::new());
+            for (state, args) in program.states.iter().zip(&mut states).filter(|(state, _)| state.store() == store) {
                 *args = args::State {
-                    blocks: layer.address(),
+                    blocks: allocate(state.page_bytes(), 0)?,
                     heads: state.heads as u32,
                     head_dim: state.head_dim as u32,
                     bits: state.stored.bits() as u32,
                     block_bytes: state.block_bytes() as u32,
                 };
-                memory.push(layer);
-                table.push(*args);
+                own_states.push(*args);
             }
-            let most_heads = table.iter().map(|state| state.heads as usize).max().unwrap_or(0);
-            stores.push(Layers { pages, memory, table: stream.copied(&table)?, most_heads });
+            for (layer, args) in program.notes.iter().zip(&mut notes).filter(|(layer, _)| layer.store() == store) {
+                *args = args::Notes {
+                    values: allocate(layer.page_bytes(), layer.recent_bytes(capacity.rows))?,
+                    width: layer.width as u32,
+                    slice: layer.slice() as u32,
+                    group: layer.group as u32,
+                    most_recent: layer.most_recent() as u32,
+                    annex: (pages * PAGE_SLOTS) as u32,
+                };
+                own_notes.push((*args).into());
+            }
+            let states = Table::new(stream, &own_states, |state| state.heads)?;
+            let notes = Table::new(stream, &own_notes, |notes| notes.block_bytes.div_ceil(MOVED_BYTES))?;
+            stores.push(Layers { pages, memory, states, notes });
         }
-        Ok(Self { states, stores, windows: Windows::of(program, capacity).into() })
+        Ok(Self { states, notes, stored: program.kv_type(), stores, windows: Windows::of(program, capacity).into() })
     }
 
     pub fn windows(&self) -> MutexGuard<'_, Option<Windows>> {
@@ -57,32 +95,37 @@ impl<S: Stream> Paged<S> {
 
     /// Where a page lies in each layer: its memory, and its bytes there.
     pub fn places(&self, store: Store, page: PageId) -> Vec<(&S::Memory, Range<usize>)> {
-        let Layers { pages, memory, .. } = &self.stores[store as usize];
-        memory.iter().map(|layer| share_of(layer, page as usize, *pages)).collect()
+        let (layers, page) = (&self.stores[store as usize].memory, page as usize);
+        layers.iter().map(|(layer, bytes)| (layer, page * bytes..(page + 1) * bytes)).collect()
     }
 
-    pub fn relocate(&self, stream: &S, kernel: &S::Kernel, store: Store, mut relocations: &[Relocation]) -> Result<()> {
-        let Layers { pages, memory, table, most_heads } = &self.stores[store as usize];
+    pub fn relocate(
+        &self,
+        gpu: &impl Gpu<Stream = S, Kernel = S::Kernel>,
+        stream: &S,
+        store: Store,
+        mut relocations: &[Relocation],
+    ) -> Result<()> {
+        let Layers { pages, states, notes, .. } = &self.stores[store as usize];
         let is_within = |copy: &Relocation| copy.from.max(copy.to) < pages * PAGE_SLOTS;
         ensure!(relocations.iter().all(is_within), "a relocation is past the last page");
-        while !relocations.is_empty() && !memory.is_empty() {
+        let states = (states.layers > 0).then(|| (states, &gpu.paged(self.stored).relocate));
+        let notes = (notes.layers > 0).then(|| (notes, &gpu.braided().relocate_notes));
+        while !relocations.is_empty() {
             let (together, rest) = relocations.split_at(independent(relocations));
-            let mut args = args::Relocate { states: table.address(), ..Default::default() };
+            let mut args = args::Relocate::default();
             for (index, copy) in together.iter().enumerate() {
                 (args.from[index], args.to[index]) = (copy.from as u32, copy.to as u32);
             }
-            let grid =
-                Grid { parts: *most_heads, rows: memory.len(), threads: together.len() * LANES, shared_bytes: 0 };
-            stream.launch(kernel, grid, args)?;
+            for (table, kernel) in states.into_iter().chain(notes) {
+                let grid =
+                    Grid { parts: table.parts, rows: table.layers, threads: together.len() * LANES, shared_bytes: 0 };
+                stream.launch(kernel, grid, args::Relocate { states: table.memory.address(), ..args })?;
+            }
             relocations = rest;
         }
         Ok(())
     }
-}
-
-/// One of `count` equal parts of some memory.
-pub fn share_of<M: Memory>(memory: &M, index: usize, count: usize) -> (&M, Range<usize>) {
-    (memory, memory.bytes() / count * index..memory.bytes() / count * (index + 1))
 }
 
 /// How many of the first copies one launch can make, given that it reads all their sources before it writes.

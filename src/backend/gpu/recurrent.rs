@@ -38,7 +38,7 @@ impl<S: Stream> Layer<S> {
 pub fn validate(kind: Recurrent) -> Result<()> {
     match kind {
         Recurrent::History { taps, .. } => ensure!(taps == TAPS, "a GPU convolves {TAPS} taps, not {taps}"),
-        Recurrent::Matrices(shape) => ensure!(
+        Recurrent::Matrices(shape) | Recurrent::KimiMatrices(shape) => ensure!(
             KEY_DIMS.contains(&shape.key_dim) && shape.value_dim <= LARGEST_VALUE_DIM,
             "a GPU takes recurrent keys of {KEY_DIMS:?}, and values of up to {LARGEST_VALUE_DIM}"
         ),
@@ -50,6 +50,9 @@ pub fn kept_bytes(kind: Recurrent, capacity: Capacity) -> usize {
     let each = match kind {
         Recurrent::History { channels, .. } => channels * size_of::<half::bf16>(),
         Recurrent::Matrices(shape) => (shape.keys() + shape.values() + 4 * shape.value_heads) * size_of::<f32>(),
+        Recurrent::KimiMatrices(shape) => {
+            (2 * shape.keys() + shape.values() + 4 * shape.value_heads) * size_of::<f32>()
+        }
     };
     2 * capacity.outputs * each
 }

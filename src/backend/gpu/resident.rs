@@ -1,27 +1,31 @@
 //! What a program keeps on the GPU: weights, rotary tables, pages and scratch.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 
 use super::args::{self, CHUNK, DRAW_THREADS, MAX_SLICES, STRIP};
 use super::experts::{Mixture, Seats};
-use super::paged::{Paged, share_of};
+use super::groups::{self, Groups};
+use super::kinds::{Kind, partial_bytes, score_bytes};
+use super::paged::Paged;
 use super::recurrent::{self, Layer, Planner};
 use super::steering::Steerer;
+use super::transit::Transit;
 use super::upload::Encoder;
-use super::{Breadth, Geometry, Gpu, HEAD_DIMS, Layout, Memory, Product, Stream, padded_rows};
+use super::{Gpu, HEAD_DIMS, Layout, Memory, Product, Stream, padded_rows};
 use crate::checkpoint::Weights;
-use crate::program::{BufferId, Capacity, Holding, Op, Program, Role, Rope, StateId, Store, View};
+use crate::program::{BufferId, Capacity, Holding, Op, Program, Role, Rope, STREAMS, Store, Streams, View};
 
 /// A projection with more values than this in its slices is folded by its matmul.
 const SLICED_VALUES: usize = 8 << 20;
 /// A token's id must fit the sampler's keys.
 const MAX_VOCABULARY: usize = 1 << 24;
-/// As in kernels/portable/sandwich.h.
-const SANDWICH_WIDTH: usize = 6144;
+/// As in kernels/portable/stripe.h and heads.h.
+const STRIPE_WIDTH: usize = 6144;
+const WIDEST_HEAD: usize = 4096;
 
 pub struct Packed<S: Stream> {
     pub layout: Layout,
@@ -57,13 +61,20 @@ pub struct Resident<S: Stream> {
     pub paged: Arc<Paged<S>>,
     pub recurrents: Vec<Layer<S>>,
     pub seats: Option<Seats<S>>,
+    /// Set if only some of the experts are here.
+    pub transit: Option<Mutex<Transit<S>>>,
+    pub groups: Option<Groups<S>>,
     /// The pass's way through the recurrent layers.
     pub plan: S::Memory,
-    /// Each kind of attention has an upload of its own. Any of them describes the pass to other ops.
+    /// An upload for each kind of attention.
     pub passes: Vec<(Encoder, S::Memory)>,
-    /// For each state, which of those.
-    pub kinds: Vec<usize>,
     pub partials: Arc<S::Memory>,
+    /// Where those over pools start, in bytes.
+    pub later_partials: usize,
+    /// Of an index.
+    pub scores: S::Memory,
+    /// Each row's embeddings, in f32.
+    pub ngrams: S::Memory,
     pub maxima: S::Memory,
 }
 
@@ -78,19 +89,23 @@ impl<S: Stream> Resident<S> {
         target: Option<&Self>,
     ) -> Result<Self> {
         validate(program, capacity)?;
-        let (encoders, kinds) = encoders(program, capacity, |head_dim| gpu.breadth(head_dim));
-        let mut staging = Vec::new();
-        let matrices = program.matrices.iter().zip(products(program)).map(|(spec, product)| {
+        let (kinds, mut staging) = (Kind::all(program, |head_dim| gpu.breadth(head_dim)), Vec::new());
+        let specs = program.matrices.iter().zip(products(program)).zip(program.held(weights)?);
+        let matrices = specs.map(|((spec, product), held)| {
             if let Some(loan) = spec.loan {
                 let target = target.context("a drafter needs its target")?;
                 return Ok(target.matrices[target.program.lend(loan).0].clone());
             }
-            let layout = Layout::new(spec.format(weights)?, spec.shape(), product)?;
+            let shape = held.map_or(spec.shape(), |held| held.shape(spec.shape()));
+            let layout = Layout::new(spec.format(weights)?, shape, product)?;
+            if held.is_some() {
+                return Ok(Arc::new(Packed { layout, memory: stream.filled(4 * layout.words(), 0)? }));
+            }
             let parts = spec.parts.iter().map(|part| part.read(weights)).collect::<Result<Vec<_>>>()?;
             let memory = stream.written(layout.words(), &mut staging, |words| G::pack(&layout, &parts, words))?;
             Ok(Arc::new(Packed { layout, memory }))
         });
-        let matrices = matrices.collect::<Result<_>>().context("loading the weights")?;
+        let matrices = matrices.collect::<Result<Vec<_>>>().context("loading the weights")?;
         let vectors = program.vectors.iter().map(|spec| {
             let borrowed = target.and_then(|it| Some(it.vectors[spec.lender()?.0].clone()));
             borrowed.map_or_else(|| Ok(Arc::new(stream.copied(&spec.read(weights)?)?)), Ok)
@@ -105,16 +120,19 @@ impl<S: Stream> Resident<S> {
             (0..program.buffers.len()).map(|id| stream.filled(buffer_bytes(program, BufferId(id), capacity), 0));
 
         let recurrents = program.recurrents.iter().map(|&kind| Layer::new(stream, kind, capacity));
-        let [plan, maxima] = work_bytes(capacity).map(|bytes| stream.filled(bytes, 0));
+        let [plan, maxima, scores, ngrams] = work_bytes(program, capacity).map(|bytes| stream.filled(bytes, 0));
+        let [over_keys, over_pools] = partial_bytes(&kinds, capacity);
         // The two never run at once.
-        let partials = match (lender, partial_bytes(&encoders, capacity)) {
+        let partials = match (lender, over_keys + over_pools) {
             (Some(lender), bytes) if bytes <= lender.partials.bytes() => lender.partials.clone(),
             (_, bytes) => Arc::new(stream.filled(bytes, 0)?),
         };
-        let passes = encoders.into_iter().map(|encoder| Ok((encoder, stream.filled(4 * encoder.max_words(), 0)?)));
+        let passes = encoders(program, capacity, &kinds).map(|it| Ok((it, stream.filled(4 * it.device_words(), 0)?)));
         let resident = Self {
             program: program.clone(),
             capacity,
+            transit: Transit::new(stream, program, weights, &matrices, capacity)?.map(Mutex::new),
+            groups: Groups::new(stream, program, capacity)?,
             matrices,
             shelf: match target {
                 Some(target) => target.shelf.clone(),
@@ -131,8 +149,10 @@ impl<S: Stream> Resident<S> {
             seats: Mixture::of(program).map(|mixture| Seats::new(stream, mixture, capacity)).transpose()?,
             plan: plan?,
             passes: passes.collect::<Result<_>>()?,
-            kinds,
             partials,
+            later_partials: over_keys,
+            scores: scores?,
+            ngrams: ngrams?,
             maxima: maxima?,
         };
         stream.wait()?;
@@ -144,7 +164,9 @@ impl<S: Stream> Resident<S> {
         match holding {
             Holding::Page(page) => self.paged.places(Store::Pages, page),
             Holding::Home(home) => {
-                self.recurrents.iter().map(|layer| share_of(&layer.state, home, self.capacity.sequences)).collect()
+                let states =
+                    self.recurrents.iter().map(|layer| (&layer.state, layer.state.bytes() / self.capacity.sequences));
+                states.map(|(state, bytes)| (state, home * bytes..(home + 1) * bytes)).collect()
             }
         }
     }
@@ -159,40 +181,27 @@ pub fn scratch_bytes<G: Gpu>(gpu: &G, program: &Program, capacity: Capacity) -> 
         (padded - shape.outputs * shape.inputs) * size_of::<f32>()
     });
     let states = std::iter::repeat_n(0, program.states.len() + program.recurrents.len());
+    let recent = program.notes.iter().map(|notes| notes.recent_bytes(capacity.rows));
     let kept = program.recurrents.iter().map(|&kind| recurrent::kept_bytes(kind, capacity));
     let seats = Mixture::of(program).into_iter().flat_map(|mixture| mixture.bytes(capacity));
+    let seats = seats.chain(groups::bytes(program, capacity).into_iter().flatten());
     let steering = Steerer::<G::Stream>::bytes(program.vocabulary(), capacity);
-    let (encoders, _) = encoders(program, capacity, |head_dim| gpu.breadth(head_dim));
-    let passes = encoders.iter().map(|encoder| 4 * encoder.max_words());
-    let work = work_bytes(capacity).into_iter().chain(passes).chain(steering);
-    let attention = turns.chain([partial_bytes(&encoders, capacity)]).filter(|_| !program.borrows_states);
+    let kinds = Kind::all(program, |head_dim| gpu.breadth(head_dim));
+    let passes = encoders(program, capacity, &kinds).map(|encoder| 4 * encoder.device_words());
+    let work = work_bytes(program, capacity).into_iter().chain(passes).chain(steering).chain(recent);
+    let attention = turns.chain([partial_bytes(&kinds, capacity).iter().sum()]).filter(|_| !program.borrows_states);
     let allocations = buffers.chain(attention).chain(work).chain(padding).chain(states).chain(kept).chain(seats);
     allocations.chain([shelf_bytes(program, capacity)]).map(|bytes| bytes + G::Stream::GRANULE).sum()
 }
 
-/// One for each kind of attention in the program, and at least one; and for each state, which is its own.
-fn encoders(program: &Program, capacity: Capacity, breadth: impl Fn(usize) -> Breadth) -> (Vec<Encoder>, Vec<usize>) {
+fn encoders(program: &Program, capacity: Capacity, kinds: &[Kind]) -> impl Iterator<Item = Encoder> {
     let tables = program.ops().filter_map(|op| match op {
         Op::Embed { table, .. } => Some(program.matrices[table.0].shape().outputs),
         _ => None,
     });
-    let (tokens, mut encoders, mut kinds) = (tables.min().unwrap_or(0), Vec::new(), vec![0; program.states.len()]);
-    for (id, group) in groups(program) {
-        let state = program.states[id.0];
-        let (kv_heads, head_dim, window) = (state.heads, state.head_dim, state.window);
-        let geometry = Geometry { kv_heads, group, head_dim, window, breadth: breadth(head_dim) };
-        kinds[id.0] = encoders.iter().position(|known: &Encoder| known.geometry == geometry).unwrap_or_else(|| {
-            let capacity = Capacity { pages: program.pages_in(state.store(), capacity), ..capacity };
-            encoders.push(Encoder { capacity, geometry, tokens });
-            encoders.len() - 1
-        });
-    }
-    if encoders.is_empty() {
-        let head_dim = HEAD_DIMS[0];
-        let geometry = Geometry { kv_heads: 1, group: 1, head_dim, window: None, breadth: breadth(head_dim) };
-        encoders.push(Encoder { capacity, geometry, tokens });
-    }
-    (encoders, kinds)
+    let tokens = tables.min().unwrap_or(0);
+    let capacity_in = move |store| Capacity { pages: program.pages_in(store, capacity), ..capacity };
+    kinds.iter().map(move |&kind| Encoder { capacity: capacity_in(kind.store), kind, tokens })
 }
 
 /// What each matrix's matmul leaves.
@@ -221,23 +230,20 @@ fn products(program: &Program) -> Vec<Product> {
     products.into_iter().map(|product| product.unwrap_or(Product::Whole)).collect()
 }
 
-/// Each attention's state, and how many of its query heads share a key head.
-fn groups(program: &Program) -> impl Iterator<Item = (StateId, usize)> {
-    program.ops().filter_map(|op| {
-        let Op::Attend { query, state, .. } = *op else { return None };
-        let keys = program.states[state.0].heads * program.states[state.0].head_dim;
-        Some((state, program.buffers[query.0].width / keys))
-    })
-}
-
 pub fn validate(program: &Program, capacity: Capacity) -> Result<()> {
     for head_dim in program.states.iter().map(|state| state.head_dim) {
         ensure!(HEAD_DIMS.contains(&head_dim), "head_dim is {head_dim}, and a GPU takes only {HEAD_DIMS:?}");
     }
-    let is_alike = |(state, group)| groups(program).all(|other| other.0 != state || other.1 == group);
-    ensure!(groups(program).all(is_alike), "a GPU needs the same query heads in layers that share their keys");
-    let is_too_wide = |op: &Op| matches!(op, Op::Sandwich(op) if program.buffers[op.stream.0].width > SANDWICH_WIDTH);
-    ensure!(!program.ops().any(is_too_wide), "a GPU normalises a sublayer's output only up to {SANDWICH_WIDTH} wide");
+    for op in program.ops() {
+        let (width, most) = match *op {
+            Op::Sandwich(ref op) => (program.buffers[op.stream.0].width, STRIPE_WIDTH),
+            Op::Streams(Streams::Inject { streams, .. }) => (program.buffers[streams.0].width / STREAMS, STRIPE_WIDTH),
+            Op::Streams(Streams::Collapse(op)) => (program.buffers[op.out.0].width, STRIPE_WIDTH),
+            Op::Prepare(op) => (op.head_dim, WIDEST_HEAD),
+            _ => continue,
+        };
+        ensure!(width <= most, "this model normalises {width} values together, where a GPU takes up to {most}");
+    }
     ensure!(
         program.ropes.iter().all(|rope| rope.frequencies.len().is_multiple_of(4) && rope.reach.is_multiple_of(4)),
         "a GPU rotates dimensions in multiples of 8"
@@ -245,17 +251,14 @@ pub fn validate(program: &Program, capacity: Capacity) -> Result<()> {
     ensure!(program.vocabulary() < MAX_VOCABULARY, "a GPU takes under {MAX_VOCABULARY} tokens");
     ensure!(capacity.rows <= usize::from(u16::MAX), "a GPU takes at most {} rows a pass", u16::MAX);
     Mixture::validate(program)?;
+    groups::validate(program)?;
     program.recurrents.iter().try_for_each(|&kind| recurrent::validate(kind))
 }
 
-/// The recurrent layers' upload, and the sampler's maxima.
-fn work_bytes(capacity: Capacity) -> [usize; 2] {
-    [4 * Planner::max_words(capacity), 4 * capacity.outputs * DRAW_THREADS]
-}
-
-/// Attention's partials.
-fn partial_bytes(encoders: &[Encoder], capacity: Capacity) -> usize {
-    Geometry::max_partials(capacity) * encoders.iter().map(|it| it.geometry.partial_bytes()).max().unwrap_or(0)
+/// The recurrent layers' upload, the sampler's maxima, an index's scores, and the n-grams' upload.
+fn work_bytes(program: &Program, capacity: Capacity) -> [usize; 4] {
+    let ngrams = program.table.as_ref().map_or(0, |table| 4 * capacity.rows * table.width());
+    [4 * Planner::max_words(capacity), 4 * capacity.outputs * DRAW_THREADS, score_bytes(program, capacity), ngrams]
 }
 
 fn buffer_bytes(program: &Program, id: BufferId, capacity: Capacity) -> usize {

@@ -9,9 +9,9 @@ use super::args::{Drawn, STRIP};
 use super::recurrent::Planner;
 use super::resident::Resident;
 use super::steering::Steerer;
-use super::{Extent, Gpu, Launcher, Memory, Part, Pinned, Stream};
+use super::{Extent, Gpu, Launcher, Memory, Part, Pinned, Stream, padded_rows};
 use crate::checkpoint::Weights;
-use crate::program::{Batch, Capacity, Holding, Outcome, Output, Program, Relocation, Runner, Store};
+use crate::program::{Batch, BufferId, Capacity, Holding, Outcome, Output, Program, Relocation, Runner, Store, Table};
 use crate::sampling::Candidate;
 
 const DRAWN_WORDS: usize = size_of::<Drawn>() / 4;
@@ -26,6 +26,8 @@ pub struct GpuRunner<G: Gpu> {
     uploads: Vec<PinnedOf<G>>,
     /// For a program with recurrent layers.
     planner: Option<(Planner, PinnedOf<G>)>,
+    /// For a program with n-grams.
+    table: Option<(Table, PinnedOf<G>)>,
     pub(super) drawn: PinnedOf<G>,
     pub(super) steerer: Steerer<G::Stream>,
     gpu: G,
@@ -53,8 +55,13 @@ impl<G: Gpu> GpuRunner<G> {
             Some(planner) => Some((planner, stream.pinned(Planner::max_words(capacity))?)),
             None => None,
         };
+        let table = match &program.table {
+            Some(spec) => Some((Table::load(spec, weights)?, stream.pinned(capacity.rows * spec.width())?)),
+            None => None,
+        };
         Ok(Self {
             planner,
+            table,
             steerer: Steerer::new(&stream, program.vocabulary(), capacity)?,
             uploads: resident
                 .passes
@@ -75,7 +82,7 @@ impl<G: Gpu> GpuRunner<G> {
         placed.iter().try_for_each(|placed| self.move_slots(Store::Windows, &placed.moves))?;
         let mut most_spans = 0;
         for ((encoder, pass), upload) in passes.iter().zip(&mut self.uploads) {
-            let placed = placed.as_ref().filter(|_| encoder.geometry.window.is_some());
+            let placed = placed.as_ref().filter(|_| encoder.kind.store == Store::Windows);
             let (words, spans) = encoder.encode(placed.map_or(batch, |placed| &placed.batch), upload.words())?;
             self.stream.upload(upload, pass, words)?;
             most_spans = most_spans.max(spans);
@@ -85,12 +92,16 @@ impl<G: Gpu> GpuRunner<G> {
             upload.words()[..plan.len()].copy_from_slice(&plan);
             self.stream.upload(upload, &self.resident.plan, plan.len())?;
         }
+        if let Some(((table, upload), spec)) = self.table.as_mut().zip(program.table.as_ref()) {
+            let words = batch.rows.len() * spec.width();
+            table.look_up(batch, bytemuck::cast_slice_mut(&mut upload.words()[..words]))?;
+            self.stream.upload(upload, &self.resident.ngrams, words)?;
+        }
         Ok(most_spans)
     }
 
     fn move_slots(&self, store: Store, relocations: &[Relocation]) -> Result<()> {
-        let kernel = &self.gpu.paged(self.resident.program.kv_type()).relocate;
-        self.resident.paged.relocate(&self.stream, kernel, store, relocations)?;
+        self.resident.paged.relocate(&self.gpu, &self.stream, store, relocations)?;
         // A drafter that borrows the pages reads them on its own stream.
         if Arc::strong_count(&self.resident.paged) > 1 { self.stream.wait() } else { Ok(()) }
     }
@@ -118,10 +129,15 @@ impl<G: Gpu> GpuRunner<G> {
         if extent.rows == 0 {
             return Ok(());
         }
-        self.stream.launch_part(part, extent, |extent| {
+        let launch = |extent| {
             Launcher::new(&self.gpu, &self.stream, &self.resident, part, extent)
                 .launch(self.drawn.address(), &self.steerer)
-        })
+        };
+        match self.resident.transit {
+            // Its launches follow the experts that are chosen, so none can be recorded.
+            Some(_) => launch(Extent { rows: padded_rows(extent.rows), ..extent }),
+            None => self.stream.launch_part(part, extent, launch),
+        }
     }
 
     /// Waits for the pass to end.
@@ -211,7 +227,7 @@ impl<G: Gpu> Runner for GpuRunner<G> {
 
     fn readout(&mut self, outputs: usize) -> Result<Vec<f32>> {
         let Resident { program, buffers, .. } = &self.resident;
-        let buffer = program.readout.context("the program has no readout")?.0;
+        let Some(BufferId(buffer)) = program.readout else { return Ok(Vec::new()) };
         let (width, stride) = (program.buffers[buffer].width, program.buffers[buffer].width.next_multiple_of(STRIP));
         let padded: Vec<f32> = self.stream.download(&buffers[buffer], 0, outputs * stride)?;
         Ok(padded.chunks(stride).flat_map(|row| &row[..width]).copied().collect())

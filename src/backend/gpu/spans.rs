@@ -11,6 +11,7 @@ use crate::program::{Capacity, PAGE_SLOTS, Row};
 const FOLDED_PARTIALS: usize = 3;
 /// Room for further partials, which let many tasks share a few rows' long context.
 const SPARE_PARTIALS: usize = 8192;
+const SPARE_BYTES: usize = 256 << 20;
 
 /// Short splits spread a short context over the GPU; long ones keep a long context's merge short. As in
 /// kernels/portable/spans.h.
@@ -79,12 +80,13 @@ impl Geometry {
         (!row.detour.is_empty()).then(|| self.split(row.direct()).start)
     }
 
-    pub fn max_partials(capacity: Capacity) -> usize {
-        FOLDED_PARTIALS * capacity.rows + (capacity.rows * splits(capacity.slots)).min(SPARE_PARTIALS)
+    pub fn max_partials(&self, capacity: Capacity) -> usize {
+        let spare = SPARE_PARTIALS.min(SPARE_BYTES / self.partial_bytes());
+        FOLDED_PARTIALS * capacity.rows + (capacity.rows * splits(capacity.slots)).min(spare)
     }
 
     pub fn max_spans(&self, capacity: Capacity) -> usize {
-        Self::max_partials(capacity) * (self.group.div_ceil(self.breadth.queries) + 1)
+        self.max_partials(capacity) * (self.group.div_ceil(self.breadth.queries) + 1)
     }
 
     /// The bytes of one row's result over one span.
@@ -97,7 +99,7 @@ impl Geometry {
 pub struct Plan<'a> {
     geometry: Geometry,
     rows: &'a [Row],
-    /// Where each row's detour lies in the pass's tables.
+    /// Where each row's detour or list lies in the pass's tables.
     detours: &'a [u32],
     spare: usize,
     pub spans: Vec<Span>,
@@ -107,24 +109,41 @@ pub struct Plan<'a> {
 
 impl<'a> Plan<'a> {
     pub fn new(geometry: Geometry, capacity: Capacity, rows: &'a [Row], detours: &'a [u32]) -> Self {
-        let spare = Geometry::max_partials(capacity) - FOLDED_PARTIALS * rows.len();
+        let spare = geometry.max_partials(capacity) - FOLDED_PARTIALS * rows.len();
         Self { geometry, rows, detours, spare, spans: Vec::new(), partials: vec![0; rows.len()] }
     }
 
     /// Adds one sequence's rows. `pages` is where its pages lie in the pass's tables.
     pub fn add_sequence(&mut self, rows: Range<usize>, pages: u32) {
         let geometry @ Geometry { kv_heads, group, breadth, .. } = self.geometry;
-        let tasks = (rows.len() * group).div_ceil(breadth.queries) * kv_heads;
-        let (own, first) = (&self.rows[rows.clone()], geometry.first_page(&self.rows[rows.clone()]));
-        let partials: usize = own.iter().map(|row| geometry.splits(first..row.horizon as usize)).sum();
-        if 4 * tasks < breadth.tasks && partials <= self.spare {
-            self.spare -= partials;
+        if self.spreads(rows.clone(), (rows.len() * group).div_ceil(breadth.queries) * kv_heads) {
             self.add_rows(rows, pages, false);
         } else {
             for alike in self.runs(rows, |a, b| geometry.first_detoured_split(a) == geometry.first_detoured_split(b)) {
                 self.add_rows(alike, pages, true);
             }
         }
+    }
+
+    /// The same for rows that each have a list, which is as long as their horizon.
+    pub fn add_lists(&mut self, rows: Range<usize>) {
+        let Geometry { kv_heads, group, breadth, .. } = self.geometry;
+        let fold = !self.spreads(rows.clone(), rows.len() * group.div_ceil(breadth.queries) * kv_heads);
+        for row in rows {
+            let first = self.spans.len();
+            self.add_rows(row..row + 1, 0, fold);
+            self.spans[first..].iter_mut().for_each(|span| (span.detour, span.direct) = (self.detours[row], 0));
+        }
+    }
+
+    /// Whether rows with so few `tasks` get a span for each split. It then sets their partials aside.
+    fn spreads(&mut self, rows: Range<usize>, tasks: usize) -> bool {
+        let (own, geometry) = (&self.rows[rows], self.geometry);
+        let first = geometry.first_page(own);
+        let partials: usize = own.iter().map(|row| geometry.splits(first..row.horizon as usize)).sum();
+        let spreads = 4 * tasks < geometry.breadth.tasks && partials <= self.spare;
+        self.spare -= if spreads { partials } else { 0 };
+        spreads
     }
 
     /// The rows share spans up to the first detour's split, all as one if they `fold`. From there each branch has its
@@ -178,13 +197,8 @@ impl<'a> Plan<'a> {
     }
 }
 
-/// The slot in which `row` finds one of its positions.
-fn slot_of(row: &Row, position: usize) -> usize {
-    position.checked_sub(row.direct()).map_or(position, |step| row.detour[step] as usize)
-}
-
 fn is_ancestor(earlier: &Row, later: &Row) -> bool {
-    earlier.position < later.position && slot_of(later, earlier.position as usize) == earlier.slot as usize
+    earlier.position < later.position && later.slot_of(earlier.position as usize) == earlier.slot as usize
 }
 
 #[cfg(test)]
@@ -233,7 +247,7 @@ mod tests {
             for (sequence, pages) in batch.sequences.iter().zip(0..) {
                 plan.add_sequence(sequence.rows.clone(), pages);
             }
-            prop_assert!(plan.partials.iter().sum::<u32>() as usize <= Geometry::max_partials(capacity));
+            prop_assert!(plan.partials.iter().sum::<u32>() as usize <= geometry.max_partials(capacity));
             prop_assert!(plan.spans.len() <= geometry.max_spans(capacity));
 
             // How far each query has got, in positions and in partials.
@@ -255,7 +269,7 @@ mod tests {
                     for position in (span.direct.min(row.direct() as u32).max(span.start)..end).map(|at| at as usize) {
                         let step = position.checked_sub(span.direct as usize);
                         let slot = step.map_or(position, |step| rows[span.detour as usize].detour[step] as usize);
-                        prop_assert_eq!(slot, slot_of(row, position));
+                        prop_assert_eq!(slot, row.slot_of(position));
                     }
                     reached[query] = (end.max(first_seen(row)), span.partial + 1);
                 }

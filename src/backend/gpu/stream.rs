@@ -67,7 +67,7 @@ pub trait Stream: Send + 'static {
     /// Starts a copy of the first `words`, which no launch since the last wait may use.
     fn upload(&self, from: &Self::Pinned, to: &Self::Memory, words: usize) -> Result<()>;
 
-    /// This and the next two come after every earlier launch.
+    /// This and the next two come after every earlier launch, and the first two wait for their end.
     fn read(&self, from: &Self::Memory, offset: usize, bytes: &mut [u8]) -> Result<()>;
 
     fn write(&self, to: &Self::Memory, offset: usize, bytes: &[u8]) -> Result<()>;

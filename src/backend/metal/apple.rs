@@ -216,7 +216,7 @@ impl Pipeline {
 
 #[cfg(test)]
 mod tests {
-    use super::super::shaders::{format_sources, paged_sources, portable_source};
+    use super::super::shaders::{braided_source, format_sources, paged_sources, portable_source};
     use super::*;
 
     /// It runs nothing, so a virtual machine will do.
@@ -224,7 +224,7 @@ mod tests {
     #[ignore = "needs macOS 15"]
     fn apple_s_compiler_accepts_every_library() {
         let device = metal::Device::system_default().unwrap();
-        for source in [vec![portable_source()], paged_sources(), format_sources()].concat() {
+        for source in [vec![portable_source(), braided_source()], paged_sources(), format_sources()].concat() {
             Library::compile(&device, &source).unwrap();
         }
     }

@@ -34,8 +34,8 @@ use super::Backend;
 use super::allowance::{Allowance, total_memory};
 use super::gpu::args::LANES;
 use super::gpu::{
-    self, Address, Breadth, Geometry, Gpu, GpuRunner, Grid, Launcher, Layout, Multiplication, OpenError, Packed,
-    PagedKernels, PortableKernels, RoutedMultiplication,
+    self, Address, BraidedKernels, Breadth, Geometry, Gpu, GpuRunner, Grid, Launcher, Layout, Multiplication,
+    OpenError, Packed, PagedKernels, PortableKernels, RoutedMultiplication,
 };
 use crate::checkpoint::{Format, Matrix, Weights};
 use crate::program::{Capacity, KvType, Program, Runner};
@@ -101,6 +101,7 @@ impl Gpu for Metal {
     type Stream = MetalStream;
 
     const ROUTED_ROWS: [usize; 2] = shaders::ROUTED_ROWS;
+    const CHUNKS_LEAD: bool = false;
 
     fn stream(&self) -> Result<MetalStream> {
         Ok(MetalStream::new(self.driver.clone(), self.warmth.clone()))
@@ -112,6 +113,10 @@ impl Gpu for Metal {
 
     fn paged(&self, stored: KvType) -> &PagedKernels<Pipeline> {
         self.shaders.paged(stored)
+    }
+
+    fn braided(&self) -> &BraidedKernels<Pipeline> {
+        &self.shaders.braided
     }
 
     fn breadth(&self, _: usize) -> Breadth {

@@ -10,7 +10,9 @@ use crate::backend::Backend;
 use crate::backend::check::{Probe, check_close, logits, packing_tolerance, sampling_settings};
 use crate::backend::containment::check_nan;
 use crate::backend::gpu::bandwidth::{BLOCK_BYTES, read};
-use crate::backend::gpu::checks::{TOLERANCE, check_experts, check_rotations, tolerance};
+use crate::backend::gpu::checks::{
+    TOLERANCE, braided_probes, check_braided, check_experts, check_fetching, check_rotations, tolerance,
+};
 use crate::backend::gpu::{Gpu, HEAD_DIMS, KEY_DIMS, Pinned, Stream};
 use crate::backend::unpacking::check_unpacking;
 use crate::checkpoint::{AFFINE_BITS, Float, Format, Minifloat, Trellis};
@@ -106,6 +108,14 @@ fn checks() -> Vec<(String, Check, Probe)> {
             Probe { stored, ..least },
         ));
     }
+    for probe in braided_probes() {
+        checks.push((
+            format!("on several streams, with heads of {}", probe.head_dim),
+            |metal, probe| check_braided(metal, probe),
+            probe,
+        ));
+    }
+    checks.push(("with experts that are fetched".into(), |metal, probe| check_fetching(metal, probe.format), least));
     checks.push(("in a drafter's block".into(), check_block, least));
     checks
 }

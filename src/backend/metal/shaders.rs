@@ -4,7 +4,7 @@ use anyhow::Result;
 use rayon::prelude::*;
 
 use super::driver::{Library, Pipeline};
-use crate::backend::gpu::{PagedKernels, PortableKernels};
+use crate::backend::gpu::{BraidedKernels, PagedKernels, PortableKernels, sizes};
 use crate::checkpoint::{AFFINE_BITS, Float, Format};
 use crate::program::KvType;
 
@@ -24,7 +24,9 @@ macro_rules! joined {
 
 const COMMON: &str = joined!("metal/prelude.metal", "portable/layout.h", "portable/math.h", "metal/fragments.metal");
 const ROWWISE: &str = joined!(
+    "portable/columns.h",
     "portable/hadamard.h",
+    "portable/stripe.h",
     "portable/attached.h",
     "portable/bandwidth.h",
     "portable/copy.h",
@@ -46,6 +48,22 @@ const BF16_PAGES: &str = joined!("portable/bf16.h", "metal/bf16.metal");
 const PACKED_PAGES: &str = joined!("portable/packed.h", "metal/packed.metal");
 const ATTENTION: &str =
     joined!("portable/softmax.h", "portable/spans.h", "portable/rope.h", "portable/merge.h", "metal/attention.metal");
+const BRAIDED: &str = joined!(
+    "portable/select.h",
+    "portable/softmax.h",
+    "portable/spans.h",
+    "portable/columns.h",
+    "portable/latent.h",
+    "portable/notes.h",
+    "portable/stripe.h",
+    "portable/groups.h",
+    "portable/heads.h",
+    "portable/lists.h",
+    "portable/streams.h",
+    "portable/ngrams.h",
+    "metal/bf16.metal",
+    "metal/attention.metal"
+);
 const FORMATS: &str = joined!("portable/minifloat.h", "metal/formats.metal");
 const TRELLIS: &str = joined!("portable/trellis.h", "metal/trellis.metal");
 const MATMUL: &str = joined!("metal/matmul.metal");
@@ -58,6 +76,10 @@ fn library(parts: &[&str]) -> String {
 
 pub fn portable_source() -> String {
     library(&[ROWWISE])
+}
+
+pub fn braided_source() -> String {
+    library(&[BRAIDED])
 }
 
 /// For bf16 keys and values, and for packed ones.
@@ -76,6 +98,7 @@ pub fn format_sources() -> Vec<String> {
 
 pub struct Shaders {
     pub portable: PortableKernels<Pipeline>,
+    pub braided: BraidedKernels<Pipeline>,
     paged: Vec<PagedKernels<Pipeline>>,
     formats: Vec<FormatKernels>,
 }
@@ -97,6 +120,10 @@ impl Shaders {
             let library = compile(portable_source())?;
             PortableKernels::find(|name| library.pipeline(name))
         };
+        let braided = || {
+            let library = compile(braided_source())?;
+            BraidedKernels::find(|name| library.pipeline(name), |name| library.pipeline(name))
+        };
         let paged = paged_sources().into_par_iter().map(|source| {
             let library = compile(source)?;
             PagedKernels::find(|name| library.pipeline(name), |name| library.pipeline(name))
@@ -105,9 +132,11 @@ impl Shaders {
             let embeds = source.ends_with(EMBED);
             FormatKernels::find(&compile(source)?, embeds)
         });
-        let ((portable, paged), formats) =
-            rayon::join(|| rayon::join(portable, || paged.collect::<Result<_>>()), || formats.collect::<Result<_>>());
-        Ok(Self { portable: portable?, paged: paged?, formats: formats? })
+        let ((portable, braided), (paged, formats)) = rayon::join(
+            || rayon::join(portable, braided),
+            || rayon::join(|| paged.collect::<Result<_>>(), || formats.collect::<Result<_>>()),
+        );
+        Ok(Self { portable: portable?, braided: braided?, paged: paged?, formats: formats? })
     }
 
     pub fn paged(&self, stored: KvType) -> &PagedKernels<Pipeline> {
@@ -126,10 +155,8 @@ impl Shaders {
 
 impl FormatKernels {
     fn find(library: &Library, embeds: bool) -> Result<Self> {
-        let sizes = |name: &str, sizes: &[usize]| -> Result<_> {
-            sizes.iter().map(|rows| library.pipeline(&format!("{name}_{rows}"))).collect()
-        };
-        let (narrow, routed) = (sizes("matmul", &NARROW_ROWS)?, sizes("routed", &ROUTED_ROWS)?);
+        let named = |name: &str| library.pipeline(name);
+        let (narrow, routed) = (sizes("matmul", &NARROW_ROWS, named)?, sizes("routed", &ROUTED_ROWS, named)?);
         let embed = embeds.then(|| library.pipeline("embed")).transpose()?;
         Ok(Self { embed, narrow, wide: library.pipeline("matmul_wide")?, routed })
     }

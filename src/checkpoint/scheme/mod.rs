@@ -30,6 +30,8 @@ type Settings = Map<String, Value>;
 pub struct Scheme {
     float: Float,
     quantization: Quantization,
+    /// Of routed experts, where it is declared apart.
+    experts: Option<Format>,
 }
 
 #[derive(Debug)]
@@ -58,6 +60,7 @@ pub enum Packing {
 struct Declared {
     dtype: Option<String>,
     torch_dtype: Option<String>,
+    expert_dtype: Option<String>,
     quantization: Option<Settings>,
     quantization_config: Option<Settings>,
 }
@@ -74,7 +77,17 @@ impl Scheme {
             Some("float32") => Float::F32,
             Some(other) => bail!(unsupported(&format!("{other:?}"))),
         };
-        Ok(Self { float, quantization })
+        let experts = match &quantization {
+            Quantization::Scaled(_) if declared.expert_dtype.as_deref() == Some("fp4") => {
+                Some(Format::Minifloat(Minifloat::Mxfp4))
+            }
+            Quantization::Mlx { overrides, .. } => {
+                let stacks = overrides.iter().filter(|(module, _)| module.contains(".switch_mlp."));
+                stacks.map(|(_, own)| own.format(float)).find(|own| matches!(own, Format::Minifloat(_)))
+            }
+            _ => None,
+        };
+        Ok(Self { float, quantization, experts })
     }
 
     pub fn format(&self) -> Format {
@@ -88,13 +101,18 @@ impl Scheme {
             Quantization::Mlx { packing, overrides } => {
                 [packing].into_iter().chain(overrides.values()).map(|own| own.format(self.float)).collect()
             }
-            Quantization::Scaled(layers) => layers.formats.iter().copied().map(Format::Minifloat).collect(),
+            Quantization::Scaled(layers) => {
+                self.experts.into_iter().chain(layers.formats.iter().copied().map(Format::Minifloat)).collect()
+            }
             Quantization::Exl3 { body, head } => [body].into_iter().chain(head).copied().map(Format::Trellis).collect(),
         }
     }
 
     /// For an estimate, before the module's tensors can be seen.
     pub fn likely_format(&self, module: &str) -> Format {
+        if let Some(format) = self.experts.filter(|_| module.contains(".experts.")) {
+            return format;
+        }
         match &self.quantization {
             Quantization::None => Format::Dense(self.float),
             Quantization::Mlx { packing, .. } => packing.format(self.float),
@@ -110,6 +128,10 @@ impl Scheme {
     pub fn packing(&self, module: &str) -> Option<Packing> {
         let Quantization::Mlx { packing, overrides } = &self.quantization else { return None };
         Some(*overrides.get(module).unwrap_or(packing))
+    }
+
+    pub fn is_quantised(&self) -> bool {
+        !matches!(self.quantization, Quantization::None)
     }
 
     pub fn is_exl3(&self) -> bool {

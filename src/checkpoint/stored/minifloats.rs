@@ -6,15 +6,17 @@
 //! | compressed-tensors' NVFP4 | `weight_packed` | `weight_scale` | 1 / `weight_global_scale` |
 //! | FP8 by tensor or output | `weight` | | `weight_scale` |
 //! | Block FP8 and MXFP8 | `weight` | `weight_scale` or `weight_scale_inv`, which multiplies too | |
+//! | DeepSeek's block FP8, and its MXFP4 in I8 | `weight` | `scale` | |
 //! | MLX | `weight` | `scales` | any `global_scale` / 2688 |
 
 use std::borrow::Cow;
+use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
 use rayon::prelude::*;
 use safetensors::Dtype;
 
-use super::Stored;
+use super::{Reading, Stored};
 use crate::checkpoint::scheme::{Scheme, unsupported};
 use crate::checkpoint::{Format, Matrix, Minifloat, Scaling, Shape, Weights};
 
@@ -37,7 +39,7 @@ struct Factors {
 impl Stored {
     /// None if the module is not in such a format.
     pub(super) fn minifloat_parts(&self, module: &str, shape: Shape) -> Result<Option<Parts>> {
-        let scales = ["weight_scale", "weight_scale_inv"].iter().find_map(|part| self.part(module, part));
+        let scales = ["weight_scale", "weight_scale_inv", "scale"].iter().find_map(|part| self.part(module, part));
         let parts = match (scales, self.part(module, "scales")) {
             (Some(scales), _) => self.scaled_parts(module, shape, scales)?,
             (None, Some(scales)) if self.tensors[&scales].dtype == Dtype::U8 => {
@@ -60,26 +62,27 @@ impl Stored {
         Ok(Some(parts))
     }
 
-    pub(super) fn minifloat_matrix(&self, parts: &Parts, shape: Shape) -> Result<Matrix<'_>> {
-        let Parts { format, codes, scales, factors } = parts;
+    pub(super) fn minifloat_matrix(&self, parts: &Parts, shape: Shape, reading: &Reading) -> Result<Matrix<'_>> {
+        let (Parts { format, codes, scales, factors }, outputs) = (parts, reading.outputs.clone());
         // Kernels would take these for ordinary numbers.
-        let data = self.bytes(codes);
-        ensure!(format.bits() == 4 || !any(data, |code| code & 0x7f == 0x7f), "{codes} holds a NaN");
+        let data = self.row_bytes(codes, shape.outputs, reading)?;
+        ensure!(format.bits() == 4 || !any(&data, |code| code & 0x7f == 0x7f), "{codes} holds a NaN");
         let scales: Cow<[u8]> = match format.scaling() {
             Scaling::None => Cow::default(),
-            Scaling::F32 => self.scales_by_output(scales, shape)?.into(),
+            Scaling::F32 => self.scales_by_output(scales, shape.inputs, outputs.clone())?.into(),
             scaling => {
                 let least_unsound = if scaling == Scaling::E4m3 { 0x7f } else { 0xff };
-                let sound = !any(self.bytes(scales), |scale| scale >= least_unsound);
-                ensure!(sound, "{scales} holds a scale that is negative or NaN");
-                self.bytes(scales).into()
+                let own = self.row_bytes(scales, shape.outputs, reading)?;
+                ensure!(!any(&own, |scale| scale >= least_unsound), "{scales} holds a scale that is negative or NaN");
+                own
             }
         };
         let own = match factors {
             Some(Factors { name, from_stored }) => self.finite(name, *from_stored)?,
             None => vec![1.0],
         };
-        let factors = (0..shape.outputs).map(|output| own[output / (shape.outputs / own.len())]).collect();
+        let factors: Vec<f64> = outputs.map(|output| own[output / (shape.outputs / own.len())]).collect();
+        let shape = Shape { outputs: factors.len(), ..shape };
         Ok(Matrix { scales, factors, ..Matrix::new(shape, Format::Minifloat(*format), data) })
     }
 
@@ -95,15 +98,17 @@ impl Stored {
         let (stored, grid) = (&self.tensors[&scales], [outputs, inputs].map(|size| size.div_ceil(Scaling::BLOCK)));
         let format = match (self.named(&codes)?.dtype, stored.dtype) {
             (Dtype::U8, Dtype::F8_E4M3) => Minifloat::Nvfp4,
-            (Dtype::F8_E4M3, Dtype::U8 | Dtype::F8_E8M0) => Minifloat::Mxfp8,
+            (Dtype::I8, Dtype::F8_E8M0) => Minifloat::Mxfp4,
             (Dtype::F8_E4M3, _) if stored.shape == grid || stored.shape == [grid[0], 1, grid[1], 1] => {
                 Minifloat::BlockFp8
             }
+            (Dtype::F8_E4M3, Dtype::U8 | Dtype::F8_E8M0) => Minifloat::Mxfp8,
             (Dtype::F8_E4M3, _) => Minifloat::Fp8,
             (own, other) => return Err(unsupported(&format!("{other}-scaled {own}")).context(codes)),
         };
         self.tensor(&codes, &[outputs, inputs * format.bits() / 8])?;
         match format.scaling() {
+            Scaling::F32 if stored.dtype == Dtype::F8_E8M0 => {}
             Scaling::None | Scaling::F32 => self.float(&scales, &stored.shape).map(drop)?,
             scaling => self.check_groups(&scales, Shape { outputs, inputs }, scaling)?,
         }
@@ -143,14 +148,18 @@ impl Stored {
     }
 
     /// Each output gets a copy of its blocks' scales, so that outputs can be stacked and reordered.
-    fn scales_by_output(&self, name: &str, shape: Shape) -> Result<Vec<u8>> {
-        let (grid, across) = (self.finite(name, |scale| scale)?, shape.inputs.div_ceil(Scaling::BLOCK));
-        let rows = (0..shape.outputs).flat_map(|output| &grid[output / Scaling::BLOCK * across..][..across]);
+    fn scales_by_output(&self, name: &str, inputs: usize, outputs: Range<usize>) -> Result<Vec<u8>> {
+        let (grid, across) = (self.finite(name, |scale| scale)?, inputs.div_ceil(Scaling::BLOCK));
+        let rows = outputs.flat_map(|output| &grid[output / Scaling::BLOCK * across..][..across]);
         Ok(rows.flat_map(|&scale| (scale as f32).to_le_bytes()).collect())
     }
 
     fn finite(&self, name: &str, convert: fn(f64) -> f64) -> Result<Vec<f64>> {
-        let stored = self.vector(name, self.tensors[name].shape.iter().product())?;
+        let count = self.tensors[name].shape.iter().product();
+        let stored = match self.tensors[name].dtype {
+            Dtype::F8_E8M0 => (0..count).map(|at| Scaling::E8m0.read(self.bytes(name), at)).collect(),
+            _ => self.vector(name, count)?,
+        };
         let checked = stored.into_iter().map(|value| {
             let converted = convert(value.into());
             ensure!(value.is_finite() && (converted as f32).is_finite(), "{name} holds {value}, which is no scale");

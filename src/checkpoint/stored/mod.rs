@@ -4,15 +4,17 @@
 mod minifloats;
 mod trellises;
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fs::File;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::{DType, Device};
-use memmap2::{Mmap, UncheckedAdvice};
+use memmap2::{Advice, Mmap, UncheckedAdvice};
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
 use super::scheme::{Packing, Scheme, unsupported};
@@ -20,12 +22,15 @@ use super::{Float, Format, Matrix, Shape, Trellis, Weights, shards};
 
 /// A release walks every file's page tables, so thousands of small experts must not each make one.
 const BYTES_BETWEEN_RELEASES: usize = 16 << 20;
+/// The tensors of a module that may have a part for each output.
+const BY_OUTPUT: [&str; 8] =
+    ["", ".weight", ".weight_packed", ".trellis", ".scales", ".biases", ".weight_scale", ".scale"];
 
 /// Matrices borrow from the mapping, so nothing is read before a backend asks for it.
 pub struct Stored {
-    files: Vec<Mmap>,
+    files: Vec<(File, Mmap)>,
     tensors: HashMap<String, Tensor>,
-    /// None for a side file, which no config describes.
+    /// None where no config describes the formats, which the tensors then tell.
     scheme: Option<Scheme>,
     /// The bytes of matrices that have been read since the mappings' pages were last released.
     lent: AtomicUsize,
@@ -38,9 +43,15 @@ struct Tensor {
     bytes: Range<usize>,
 }
 
+/// Which outputs of a matrix to read, and whether to copy them from the file or to borrow them from its mapping.
+struct Reading {
+    outputs: Range<usize>,
+    copies: bool,
+}
+
 impl Stored {
-    pub(super) fn open(dir: &Path, scheme: Scheme) -> Result<Self> {
-        let mut stored = Self::new(Some(scheme));
+    pub(super) fn open(dir: &Path, scheme: Option<Scheme>) -> Result<Self> {
+        let mut stored = Self::new(scheme);
         for name in shards::names(dir)? {
             let path = dir.join(&name);
             ensure!(name != shards::SINGLE || path.exists(), shards::explain_absence(&shards::list(dir)));
@@ -66,9 +77,10 @@ impl Stored {
     }
 
     fn add(&mut self, path: &Path) -> Result<()> {
+        let file = File::open(path)?;
         // SAFETY: the mapping is only read. As with any mapped file, it must not be rewritten in place meanwhile;
         // downloads replace files by renaming.
-        let map = unsafe { Mmap::map(&File::open(path)?) }?;
+        let map = unsafe { Mmap::map(&file) }?;
         let (header, metadata) = match SafeTensors::read_metadata(&map) {
             Ok(read) => read,
             Err(_) if map.starts_with(b"version https://git-lfs") => bail!("it is a pointer; run `git lfs pull`"),
@@ -85,7 +97,7 @@ impl Stored {
             let tensor = Tensor { dtype: info.dtype, shape: info.shape.clone(), file: self.files.len(), bytes };
             self.tensors.insert(name, tensor);
         }
-        self.files.push(map);
+        self.files.push((file, map));
         Ok(())
     }
 
@@ -154,16 +166,63 @@ impl Stored {
             return;
         }
         self.lent.store(bytes, Ordering::Relaxed);
-        for file in &self.files {
+        for (_, map) in &self.files {
             // SAFETY: the mapping is shared and never written, so a page that is read again has the same bytes.
-            unsafe { file.unchecked_advise(UncheckedAdvice::DontNeed) }.ok();
+            unsafe { map.unchecked_advise(UncheckedAdvice::DontNeed) }.ok();
         }
     }
 
     /// A tensor's bytes, once its type and shape have been checked.
     fn bytes(&self, name: &str) -> &[u8] {
         let tensor = &self.tensors[name];
-        &self.files[tensor.file][tensor.bytes.clone()]
+        &self.files[tensor.file].1[tensor.bytes.clone()]
+    }
+
+    /// Those of some of its `count` rows.
+    fn row_bytes(&self, name: &str, count: usize, reading: &Reading) -> Result<Cow<'_, [u8]>> {
+        let tensor = &self.tensors[name];
+        let ((file, map), range) = (&self.files[tensor.file], tensor.rows(count, &reading.outputs));
+        if !reading.copies {
+            return Ok(map[range].into());
+        }
+        let mut bytes = vec![0; range.len()];
+        file.read_exact_at(&mut bytes, range.start as u64).with_context(|| format!("cannot read {name} from disk"))?;
+        Ok(bytes.into())
+    }
+
+    fn read(&self, module: &str, shape: Shape, reading: &Reading) -> Result<Matrix<'_>> {
+        let (format, own) = (self.format(module, shape)?, Shape { outputs: reading.outputs.len(), ..shape });
+        if !reading.copies {
+            self.release_before(format.bytes(own));
+        }
+        if let Some(parts) = self.minifloat_parts(module, shape)? {
+            return self.minifloat_matrix(&parts, shape, reading);
+        }
+        let [weight, scales, biases] = self.tensor_names(module);
+        let bytes = |name: &str, count: usize| self.row_bytes(name, count, reading);
+        Ok(match format {
+            Format::Trellis(_) => {
+                ensure!(own == shape, "{module} is EXL3, which is read only whole");
+                Matrix::new(Trellis::padded(shape), format, bytes(&format!("{module}.trellis"), shape.outputs)?)
+            }
+            Format::Affine { .. } => {
+                let [data, scales, biases] = [weight, scales, biases].map(|name| bytes(&name, shape.outputs));
+                Matrix { scales: scales?, biases: biases?, ..Matrix::new(own, format, data?) }
+            }
+            _ => {
+                let stored = self.dense_shape(&weight, shape);
+                Matrix::new(Shape { inputs: stored.inputs, ..own }, format, bytes(&weight, stored.outputs)?)
+                    .cropped(own)
+            }
+        })
+    }
+}
+
+impl Tensor {
+    /// Where some of its `count` rows lie in its file.
+    fn rows(&self, count: usize, rows: &Range<usize>) -> Range<usize> {
+        let [start, end] = [rows.start, rows.end].map(|row| self.bytes.len() as u128 * row as u128 / count as u128);
+        self.bytes.start + start as usize..self.bytes.start + end as usize
     }
 }
 
@@ -179,7 +238,10 @@ impl Weights for Stored {
         ensure!(!self.tensors.contains_key(&format!("{module}.qweight")), unsupported("GPTQ and AWQ"));
         if !self.tensors.contains_key(&scales) {
             let stored = self.named(&weight)?.dtype;
-            ensure!(!matches!(stored, Dtype::U8 | Dtype::F8_E4M3), "{weight} is {stored}, but has no weight_scale");
+            ensure!(
+                !matches!(stored, Dtype::U8 | Dtype::I8 | Dtype::F8_E4M3),
+                "{weight} is {stored}, but has no weight_scale"
+            );
             let Shape { outputs, inputs } = self.dense_shape(&weight, shape);
             return Ok(Format::Dense(self.float(&weight, &[outputs, inputs])?));
         }
@@ -195,20 +257,31 @@ impl Weights for Stored {
     }
 
     fn matrix(&self, module: &str, shape: Shape) -> Result<Matrix<'_>> {
-        let format = self.format(module, shape)?;
-        self.release_before(format.bytes(shape));
-        if let Some(parts) = self.minifloat_parts(module, shape)? {
-            return self.minifloat_matrix(&parts, shape);
+        self.read(module, shape, &Reading { outputs: 0..shape.outputs, copies: false })
+    }
+
+    fn rows(&self, module: &str, shape: Shape, outputs: Range<usize>) -> Result<Matrix<'_>> {
+        self.read(module, shape, &Reading { outputs, copies: true })
+    }
+
+    fn prefetch(&self, module: &str, shape: Shape, outputs: Range<usize>) {
+        for tensor in BY_OUTPUT.iter().filter_map(|part| self.tensors.get(&format!("{module}{part}"))) {
+            let range = tensor.rows(shape.outputs, &outputs);
+            self.files[tensor.file].1.advise_range(Advice::WillNeed, range.start, range.len()).ok();
         }
-        let [weight, scales, biases] = self.tensor_names(module);
-        Ok(match format {
-            Format::Trellis(_) => Matrix::new(Trellis::padded(shape), format, self.bytes(&format!("{module}.trellis"))),
-            Format::Affine { .. } => {
-                let [scales, biases] = [scales, biases].map(|name| self.bytes(&name).into());
-                Matrix { scales, biases, ..Matrix::new(shape, format, self.bytes(&weight)) }
+    }
+
+    fn integers(&self, name: &str, len: usize) -> Result<Option<Vec<u64>>> {
+        let stored = self.shape(name).filter(|shape| shape.iter().product::<usize>() == len);
+        let values: Vec<i64> = match self.tensor(name, &stored.unwrap_or(vec![len]))?.dtype {
+            Dtype::I64 | Dtype::U64 => bytemuck::pod_collect_to_vec(self.bytes(name)),
+            Dtype::I32 | Dtype::U32 => {
+                bytemuck::pod_collect_to_vec::<_, i32>(self.bytes(name)).into_iter().map(i64::from).collect()
             }
-            _ => Matrix::new(self.dense_shape(&weight, shape), format, self.bytes(&weight)).cropped(shape),
-        })
+            other => bail!("{name} is {other}, but must hold integers of 32 or 64 bits"),
+        };
+        let values = values.into_iter().map(u64::try_from).collect::<Result<_, _>>();
+        values.map(Some).ok().with_context(|| format!("{name} holds a negative number"))
     }
 
     fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {

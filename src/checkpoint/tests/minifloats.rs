@@ -38,7 +38,7 @@ fn reordered_outputs_keep_their_scales_and_factors() {
     let weights = weights("minifloats");
     for (module, shape) in [("modelopt.channel", SMALL), ("modelopt.block", Shape { outputs: 130, inputs: 160 })] {
         let (matrix, last) = (weights.matrix(module, shape).unwrap(), shape.outputs - 1);
-        let reversed = matrix.reorder(|output| last - output);
+        let reversed = matrix.select(shape.outputs, |output| last - output);
         assert!((0..shape.inputs).all(|input| reversed.get(0, input) == matrix.get(last, input)), "{module}");
     }
 }

@@ -17,8 +17,8 @@ pub use prepared::Prepared;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Drafts")]
 pub struct DraftArgs {
-    /// A DFlash drafter, an MTP head, an assistant, or a smaller model with the same vocabulary; `none`; or `auto` for
-    /// the one that the model's recipe names, and else its own MTP head
+    /// A DFlash or DSpark drafter, an MTP head, an assistant, or a smaller model with the same vocabulary; `none`; or
+    /// `auto` for the one that the model's recipe names, and else the one among its weights
     #[arg(long, value_name = "MODEL", default_value = "auto")]
     drafter: String,
     /// Pack the drafter's weights; 0 leaves them as they are
@@ -109,7 +109,7 @@ impl DraftArgs {
 }
 
 fn prepare(target: &Described, model: &str, compile: impl FnOnce(&Described) -> Result<Compiled>) -> Result<Prepared> {
-    let prepared = fetch::describe(model).and_then(|drafter| Prepared::new(target, &drafter, || compile(&drafter)));
+    let prepared = fetch::describe(model).and_then(|drafter| Prepared::new(target, drafter, compile));
     prepared.with_context(|| format!("{model} cannot draft for {}", target.name))
 }
 

@@ -4,12 +4,11 @@ use anyhow::{Result, ensure};
 
 use crate::backend::Backend;
 use crate::chat;
-use crate::checkpoint::Shape;
 use crate::cli::compiled::Compiled;
 use crate::cli::fetch::{Blueprint, Described};
 use crate::draft::{AssistantDrafter, BlockDrafter, Bounds, Codebooks, Desk, Drafter, ModelDrafter, MtpDrafter};
 use crate::engine::Budget;
-use crate::models::drafters::{Attached, Block};
+use crate::models::drafters::{Attached, Block, CodebookSpec};
 use crate::program::{Capacity, PAGE_SLOTS, Runner};
 
 /// Each output of a drafter's pass costs two rows of logits, and drafts stop paying long before this many.
@@ -22,32 +21,46 @@ pub struct Prepared {
     /// The target's layers that it reads. A model of its own reads none.
     pub taps: Vec<usize>,
     pub block: Option<Block>,
+    codebooks: Option<CodebookSpec>,
 }
 
 impl Prepared {
     /// `compile` may download, so it is called only for a drafter that fits.
-    pub fn new(target: &Described, drafter: &Described, compile: impl FnOnce() -> Result<Compiled>) -> Result<Self> {
-        let (taps, block) = match &drafter.blueprint {
-            Blueprint::Drafter(_, attached) => {
+    pub fn new(
+        target: &Described,
+        drafter: Described,
+        compile: impl FnOnce(&Described) -> Result<Compiled>,
+    ) -> Result<Self> {
+        let drafter = drafter.beside(target)?;
+        let name = drafter.name.clone();
+        match &drafter.blueprint {
+            Blueprint::Drafter(kind, attached) => {
                 attached.check_fit(target.program())?;
-                (attached.taps(target.program()), attached.block)
+                let compiled = compile(&drafter)?;
+                // Its tensors may tell more than its config.
+                let stored = drafter.checkpoint.weights().ok();
+                let tensors = |name: &str| stored.as_ref()?.shape(name);
+                Self::attached(name, &kind.build_for(&drafter.checkpoint.config, &tensors)?, target, compiled)
             }
             Blueprint::Model(_, model) => {
                 // Its trees grow over several passes, and a home keeps drafts for one.
                 let is_fit = !model.program.needs_snapshots();
                 ensure!(is_fit, "a model with recurrent layers or sliding windows cannot be a drafter");
                 chat::same_vocabulary(&target.checkpoint.dir, &drafter.checkpoint.dir)?;
-                (Vec::new(), None)
+                Ok(Self { name, compiled: compile(&drafter)?, taps: Vec::new(), block: None, codebooks: None })
             }
-        };
-        let prepared = Self { name: drafter.name.clone(), compiled: compile()?, taps, block };
-        if let Some((modules, shape)) = prepared.codebooks() {
-            modules.iter().try_for_each(|module| prepared.compiled.weights.format(module, shape).map(drop))?;
         }
-        Ok(prepared)
     }
 
-    /// The MTP head that came with a downloaded model, if one did.
+    fn attached(name: String, attached: &Attached, target: &Described, compiled: Compiled) -> Result<Self> {
+        if let Some(CodebookSpec { modules, shape, .. }) = &attached.codebooks {
+            modules.iter().try_for_each(|module| compiled.weights.format(module, *shape).map(drop))?;
+        }
+        let (taps, codebooks) = (attached.taps(target.program()), attached.codebooks.clone());
+        Ok(Self { name, compiled, taps, block: attached.block, codebooks })
+    }
+
+    /// The MTP head or other drafter that came with a downloaded model, if one did.
     pub fn own_head(backend: &dyn Backend, target: &Described, bits: Option<usize>) -> Result<Option<Self>> {
         let (family, checkpoint) = (target.model()?.0, &target.checkpoint);
         let main = checkpoint.weights()?;
@@ -58,9 +71,9 @@ impl Prepared {
                 (family.head_apart(&checkpoint.config, &|name| side.shape(name))?, side)
             }
         };
-        let (taps, Attached { program, block, .. }) = (head.taps(target.program()), head);
-        backend.accepts(&program, target.format)?;
-        Ok(Some(Self { name: "its MTP head".into(), compiled: Compiled::new(program, stored, bits)?, taps, block }))
+        backend.accepts(&head.program, target.format)?;
+        let name = if head.block.is_some() { "its own block drafter" } else { "its MTP head" };
+        Self::attached(name.into(), &head, target, Compiled::new(head.program.clone(), stored, bits)?).map(Some)
     }
 
     /// The target with any drafter's taps, and that drafter with what it borrows, which depends on the formats.
@@ -80,8 +93,8 @@ impl Prepared {
     pub fn charge(&self, budget: &mut Budget, backend: &dyn Backend, target: Capacity) -> Result<()> {
         let page = self.compiled.program.page_bytes();
         budget.fixed += self.compiled.fixed_bytes(backend, self.capacity(target))?;
-        if let Some((_, shape)) = self.codebooks().filter(|_| backend.shares_host_memory()) {
-            budget.fixed += Codebooks::bytes(shape);
+        if let Some(codebooks) = self.codebooks.as_ref().filter(|_| backend.shares_host_memory()) {
+            budget.fixed += Codebooks::bytes(codebooks.shape);
         }
         match self.window_pages(target) {
             Some(pages) => {
@@ -106,19 +119,13 @@ impl Prepared {
     pub fn start(&self, desk: Desk, vocabulary: usize, bounds: Bounds) -> Result<Box<dyn Drafter>> {
         Ok(match self.block {
             Some(block) => {
-                let read = |(modules, shape)| Codebooks::read(self.compiled.unpacked.as_ref(), modules, shape);
-                Box::new(BlockDrafter::new(desk, block, self.codebooks().map(read).transpose()?)?)
+                let read = |spec| Codebooks::read(self.compiled.unpacked.as_ref(), spec);
+                Box::new(BlockDrafter::new(desk, block, self.codebooks.as_ref().map(read).transpose()?)?)
             }
             None if self.compiled.program.borrows_states => Box::new(AssistantDrafter::new(desk, vocabulary, bounds)),
             None if self.is_head() => Box::new(MtpDrafter::new(desk, vocabulary, bounds)),
             None => Box::new(ModelDrafter::new(desk, vocabulary.min(self.compiled.program.vocabulary()))),
         })
-    }
-
-    fn codebooks(&self) -> Option<([&'static str; 2], Shape)> {
-        let program = &self.compiled.program;
-        let shape = Shape { outputs: program.vocabulary(), inputs: program.buffers[program.readout?.0].width };
-        Some((self.block?.codebooks?, shape))
     }
 
     fn capacity(&self, target: Capacity) -> Capacity {

@@ -20,7 +20,7 @@ use tokio::sync::oneshot;
 
 use super::load::{Loaded, ModelArgs};
 use super::sharing::DiskArgs;
-use crate::server::{self, MOST_CONNECTIONS, Served, Store};
+use crate::server::{self, Served, Store};
 use access::AccessArgs;
 use defaults::{ReasoningArgs, SamplingArgs};
 use legacy::LegacyArgs;
@@ -79,8 +79,6 @@ impl Serve {
             .init();
         self.legacy.notices().for_each(|notice| eprintln!("{notice}"));
         let seed_salt = seed_salt()?;
-        // The usual limit would run out before the queue does, and take the disk tier's files with it.
-        rlimit::increase_nofile_limit(2 * MOST_CONNECTIONS as u64).ok();
         let runtime = runtime()?;
         let _context = runtime.enter();
         let signals = Signals::catch()?;

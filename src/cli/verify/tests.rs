@@ -131,6 +131,10 @@ fn check_fixtures(backend: &dyn Backend) {
         ("gemma4-4bit", Source::Fixture("gemma4_text-dflash")),
         ("gemma4_text", Source::Fixture("gemma4_text-assistant")),
         ("trained", Source::OwnHead),
+        ("qwen4_exp-4bit", Source::OwnHead),
+        ("glm5_next-4bit", Source::OwnHead),
+        ("deepseek_v4", Source::OwnHead),
+        ("deepseek_v4-4bit", Source::Fixture("deepseek_v4-dspark-4bit")),
         ("trained", Source::Fixture("trained-dflash2")),
     ] {
         let (server, mut report) = (fixture::serve(backend, name, source, Bounds::NONE), Vec::new());

@@ -4,8 +4,8 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
-use super::{Attached, Block};
-use crate::checkpoint::Config;
+use super::{Attached, Block, CodebookSpec};
+use crate::checkpoint::{Config, Shape};
 use crate::models::decoder::{Decoder, check_size};
 use crate::models::{Tensors, qwen3};
 use crate::program::{BufferId, Builder, Sight, Stream, View};
@@ -13,6 +13,8 @@ use crate::sampling::Scoring;
 
 const ARCHITECTURES: [&str; 2] = ["DFlashDraftModel", "DFlash2DraftModel"];
 const CODEBOOKS: [&str; 2] = ["candidate_selector.predecessor_codebook", "candidate_selector.successor_codebook"];
+/// What the original TensorFold found best with the published DFlash2.
+const EDGE_SHARE: f32 = 0.6;
 
 /// The settings beside Qwen3's, with those of `dflash_config` lifted to the top.
 #[derive(Deserialize)]
@@ -56,7 +58,7 @@ pub fn build(config: &Config, _: Tensors) -> Result<Attached> {
         mask: settings.mask_token_id,
         window: sights.iter().try_fold(0, |widest, sight| Some(sight.window?.max(widest))),
         candidates: settings.selector_top_k.unwrap_or(16),
-        codebooks: second.map(|_| CODEBOOKS),
+        predicts_next: false,
     };
     settings.validate(&decoder, block)?;
     let (width, head_dim, epsilon) = (decoder.hidden_size, decoder.head_dim(), decoder.epsilon());
@@ -101,7 +103,12 @@ pub fn build(config: &Config, _: Tensors) -> Result<Attached> {
     let logits = b.target_head(x, decoder.vocab_size);
     b.cap(logits, settings.final_logit_softcapping.filter(|&limit| limit > 0.0));
     let (target_layers, taps) = (Some(settings.num_target_layers), Some(settings.target_layer_ids));
-    Ok(Attached { program: b.finish(logits), target_layers, taps, block: Some(block) })
+    let codebooks = second.map(|Second { rank, .. }| CodebookSpec {
+        modules: CODEBOOKS.map(String::from),
+        shape: Shape { outputs: decoder.vocab_size, inputs: rank },
+        share: EDGE_SHARE,
+    });
+    Ok(Attached { program: b.finish(logits), target_layers, taps, block: Some(block), codebooks })
 }
 
 /// In DFlash2, a sublayer runs between the two convolutions of `module`.

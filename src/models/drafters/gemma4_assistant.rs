@@ -36,5 +36,5 @@ pub fn build(config: &Config, _: Tensors) -> Result<Attached> {
     let next = b.start_stream(next);
     b.tap_outputs(next.buffer());
     let logits = b.linear(x, "model.embed_tokens", gemma.vocab_size);
-    Ok(Attached { program: b.finish(logits), target_layers: None, taps: None, block: None })
+    Ok(Attached { program: b.finish(logits), target_layers: None, taps: None, block: None, codebooks: None })
 }

@@ -123,12 +123,8 @@ impl Builder {
         out
     }
 
-    fn whole(&self, buffer: BufferId) -> View {
-        View { buffer, offset: 0, width: self.width(buffer) }
-    }
-
     fn borrow(&mut self, loan: Loan, shape: Shape) -> MatrixId {
-        let parts = vec![Part { module: format!("the target's {loan:?}"), shape, interleaved: None }];
+        let parts = vec![Part::new(format!("the target's {loan:?}"), shape)];
         self.program.matrices.push(MatrixSpec { parts, loan: Some(loan) });
         MatrixId(self.program.matrices.len() - 1)
     }

@@ -1,8 +1,8 @@
 //! The call that a family with routed experts needs.
 
-use super::{Builder, intern};
+use super::Builder;
 use crate::checkpoint::Shape;
-use crate::program::{BufferId, Curve, Experts, Gating, MatrixId, MatrixSpec, Op, Part, Role, VectorId, View};
+use crate::program::{BufferId, Curve, Experts, Gating, MatrixId, Op, Part, Role, VectorId, View};
 
 /// Modules are listed in the order of [`Experts`]' matrices, and each may hold one expert or a stack of all.
 pub struct ExpertsSpec {
@@ -50,7 +50,6 @@ impl Builder {
     /// The modules share `whole`'s outputs equally.
     fn stack(&mut self, modules: Vec<String>, whole: Shape, interleaved: Option<usize>) -> MatrixId {
         let shape = Shape { outputs: whole.outputs / modules.len(), ..whole };
-        let parts = modules.into_iter().map(|module| Part { module, shape, interleaved }).collect();
-        MatrixId(intern(&mut self.program.matrices, MatrixSpec { parts, loan: None }))
+        self.matrix(modules.into_iter().map(|module| Part { interleaved, ..Part::new(module, shape) }).collect())
     }
 }

@@ -2,17 +2,25 @@
 
 mod drafters;
 mod experts;
+mod kimi;
 mod mamba;
+mod ngrams;
 mod sandwich;
+mod sparse;
+mod streams;
 
 use std::collections::HashMap;
 
 pub use experts::ExpertsSpec;
+pub use kimi::KimiSpec;
 pub use sandwich::Addition;
+pub use sparse::{LatentSpec, PoolSpec};
+pub use streams::{Braid, WeighingSpec};
 
 use super::{
-    Buffer, BufferId, Curve, DeltaShape, KvState, KvType, MatrixId, MatrixSpec, Norm, Op, Part, Program, Recurrent,
-    RecurrentId, Role, Rope, RopeId, Rotation, Rule, Sight, Source, StateId, VectorId, VectorSpec, View, intern,
+    Buffer, BufferId, Curve, DeltaShape, Index, Keys, KvState, KvType, MatrixId, MatrixSpec, Norm, Op, Opening, Part,
+    Program, Recurrent, RecurrentId, Role, Rope, RopeId, Rotation, Rule, Sight, Source, Sparse, StateId, VectorId,
+    VectorSpec, View, intern,
 };
 use crate::checkpoint::Shape;
 
@@ -54,13 +62,25 @@ pub struct AttentionSpec {
     /// How many positions a row sees, if not all.
     pub window: Option<usize>,
     pub gate: Option<View>,
+    /// Set if a row chooses among the positions.
+    pub index: Option<Index>,
 }
 
 impl AttentionSpec {
-    /// With no norms, window or gate.
+    /// With no norms, window, gate or index.
     pub fn plain(head_dim: usize, rope: RopeId) -> Self {
         let scale = 1.0 / (head_dim as f32).sqrt();
-        Self { head_dim, query_norm: None, key_norm: None, value_epsilon: None, rope, scale, window: None, gate: None }
+        Self {
+            head_dim,
+            query_norm: None,
+            key_norm: None,
+            value_epsilon: None,
+            rope,
+            scale,
+            window: None,
+            gate: None,
+            index: None,
+        }
     }
 }
 
@@ -71,11 +91,21 @@ impl Builder {
 
     /// Declares the gain of a norm over `len` values.
     pub fn gain(&mut self, module: &str, len: usize, epsilon: f32) -> Norm {
-        Norm { gain: self.vector(format!("{module}.weight"), len, self.gain_offset), epsilon }
+        let name = format!("{module}.weight");
+        if self.program.witnesses.is_empty() {
+            return Norm { gain: self.vector(name, len, self.gain_offset), epsilon };
+        }
+        Norm { gain: self.declare(len, Source::Gain(name)), epsilon }
+    }
+
+    /// Has these norms' own gains, of `len` each, tell the offset of all that are declared from now on.
+    pub fn tell_offset_by(&mut self, modules: impl Iterator<Item = String>, len: usize) {
+        let witnesses = modules.map(|module| self.declare(len, Source::Gain(format!("{module}.weight"))));
+        self.program.witnesses = witnesses.collect();
     }
 
     pub fn embed(&mut self, module: &str, vocabulary: usize, width: usize) -> Stream {
-        let table = self.matrix(module, Shape { outputs: vocabulary, inputs: width }, None);
+        let table = self.matrix(vec![Part::new(module, Shape { outputs: vocabulary, inputs: width })]);
         let stream = self.buffer(width, Role::Stream);
         self.program.body.push(Op::Embed { table, stream });
         Stream { buffer: self.rotate(stream, module, true), delta: None }
@@ -118,10 +148,30 @@ impl Builder {
 
     fn project(&mut self, input: BufferId, module: &str, outputs: usize, interleaved: Option<usize>) -> View {
         let input = self.rotate(input, module, false);
-        let matrix = self.matrix(module, Shape { outputs, inputs: self.width(input) }, interleaved);
-        let out = self.buffer(outputs, Role::Projection);
+        let part = Part { interleaved, ..Part::new(module, Shape { outputs, inputs: self.width(input) }) };
+        self.multiply(input, vec![part])
+    }
+
+    fn multiply(&mut self, input: BufferId, parts: Vec<Part>) -> View {
+        let matrix = self.matrix(parts);
+        let out = self.buffer(self.program.matrices[matrix.0].shape().outputs, Role::Projection);
         self.program.body.push(Op::Matmul { input, matrix, out });
-        View { buffer: out, offset: 0, width: outputs }
+        self.whole(out)
+    }
+
+    /// `parts` have a share of their outputs for each of so many `groups` of the input.
+    pub fn grouped(&mut self, input: View, parts: Vec<Part>, groups: usize, role: Role) -> BufferId {
+        let matrix = self.matrix(parts);
+        let out = self.buffer(self.program.matrices[matrix.0].shape().outputs, role);
+        self.program.body.push(Op::Grouped { input, matrix, groups, out });
+        out
+    }
+
+    /// A projection, as another's input.
+    pub fn pass_on(&mut self, from: View) -> BufferId {
+        let out = self.buffer(from.width, Role::Activation);
+        self.program.body.push(Op::Copy { from, to: self.whole(out) });
+        out
     }
 
     pub fn glu(&mut self, gate: View, up: View, curve: Curve) -> BufferId {
@@ -143,18 +193,40 @@ impl Builder {
         [query, key, value]: [View; 3],
         spec: &AttentionSpec,
     ) -> BufferId {
-        let &AttentionSpec { query_norm, key_norm, value_epsilon, rope, scale, gate, .. } = spec;
+        let &AttentionSpec { query_norm, key_norm, value_epsilon, rope, scale, gate, index, .. } = spec;
         let rotated = self.buffer(query.width, Role::Query);
         let out = self.buffer(query.width, Role::Activation);
+        let keys = Keys::Paged(state);
         self.program.body.extend([
             Op::RopeStore { query, key, value, query_norm, key_norm, value_epsilon, rope, state, out: rotated },
-            Op::Attend { query: rotated, state, sight, scale, gate, out },
+            match index {
+                None => Op::Attend { query: rotated, state, sight, scale, gate, out },
+                _ => Op::Sparse(Sparse {
+                    query: rotated,
+                    keys,
+                    sight,
+                    pools: None,
+                    index,
+                    sinks: None,
+                    scale,
+                    gate,
+                    out,
+                }),
+            },
         ]);
         out
     }
 
     /// Gated DeltaNet, from its input to its output projection. The gain of its norm never has an offset.
-    pub fn delta_net(&mut self, x: BufferId, module: &str, shape: DeltaShape, taps: usize, epsilon: f32) -> View {
+    pub fn delta_net(
+        &mut self,
+        x: BufferId,
+        module: &str,
+        shape: DeltaShape,
+        taps: usize,
+        opening: Opening,
+        epsilon: f32,
+    ) -> View {
         let (channels, values, heads) = (shape.channels(), shape.values(), shape.value_heads);
         let [input, gate, beta, decay] = [("qkv", channels), ("z", values), ("b", heads), ("a", heads)]
             .map(|(name, width)| self.linear(x, &format!("{module}.in_proj_{name}"), width));
@@ -180,17 +252,25 @@ impl Builder {
                 state: matrices,
                 out: mixed,
             },
-            Op::GatedNorm { input: mixed, gate, norm: Norm { gain, epsilon }, out: gated },
+            Op::GatedNorm { input: mixed, gate, opening, norm: Norm { gain, epsilon }, out: gated },
         ]);
         self.linear(gated, &format!("{module}.out_proj"), self.width(x))
     }
 
-    pub fn finish(self, logits: View) -> Program {
+    pub fn finish(mut self, logits: View) -> Program {
+        // A drafter's sequences have no homes for windows.
+        if self.program.matrices.iter().any(|matrix| matrix.loan.is_some()) {
+            self.program.notes.iter_mut().for_each(|notes| notes.window = None);
+        }
         Program { logits: logits.buffer, ..self.program }
     }
 
     pub fn width(&self, buffer: BufferId) -> usize {
         self.program.buffers[buffer.0].width
+    }
+
+    pub fn whole(&self, buffer: BufferId) -> View {
+        View { buffer, offset: 0, width: self.width(buffer) }
     }
 
     /// Returns `input` itself if the module is not rotated.
@@ -209,13 +289,15 @@ impl Builder {
 
     /// Declares a tensor of `len` values, to each of which `offset` is added.
     pub fn vector(&mut self, name: String, len: usize, offset: f32) -> VectorId {
-        let source = Source::Tensor { name, offset, factor: 1.0 };
-        VectorId(intern(&mut self.program.vectors, VectorSpec { len, source }))
+        self.declare(len, Source::Tensor { name, offset, factor: 1.0 })
     }
 
     /// The same for one whose values are multiplied by `factor`.
     pub fn scaled_vector(&mut self, name: String, len: usize, factor: f32) -> VectorId {
-        let source = Source::Tensor { name, offset: 0.0, factor };
+        self.declare(len, Source::Tensor { name, offset: 0.0, factor })
+    }
+
+    pub fn declare(&mut self, len: usize, source: Source) -> VectorId {
         VectorId(intern(&mut self.program.vectors, VectorSpec { len, source }))
     }
 
@@ -229,8 +311,7 @@ impl Builder {
         RecurrentId(self.program.recurrents.len() - 1)
     }
 
-    fn matrix(&mut self, module: &str, shape: Shape, interleaved: Option<usize>) -> MatrixId {
-        let parts = vec![Part { module: module.to_owned(), shape, interleaved }];
+    fn matrix(&mut self, parts: Vec<Part>) -> MatrixId {
         MatrixId(intern(&mut self.program.matrices, MatrixSpec { parts, loan: None }))
     }
 }

@@ -12,7 +12,7 @@ mod trellis;
 use std::marker::PhantomData;
 use std::ops::Range;
 
-pub use grouped::{Group, GroupedMatmul};
+pub use grouped::{Group, GroupedMatmul, multiply_groups};
 pub use inputs::{BLOCK, to_bf16};
 use inputs::{Block, with_remainders};
 use kernels::{AffineFloat, AffineInteger, Bf16, Bf16Pairs, Dense, Kernel, Reader};

@@ -41,17 +41,19 @@ impl<G: Gpu> Launcher<'_, G> {
         self.stream.launch(&self.gpu.portable().blend, self.each_row(input.width / 4, THREADS), args)
     }
 
-    fn launch_copy(&self, width: usize, args: CopyColumns) -> Result<()> {
+    pub(super) fn launch_copy(&self, width: usize, args: CopyColumns) -> Result<()> {
         let args = CopyColumns { pass: self.pass(), rows: self.row_count(), width: width as u32, ..args };
         self.stream.launch(&self.gpu.portable().copy_columns, self.each_row(width / 4, THREADS), args)
     }
 
     /// A stream or a plain buffer reads as a projection of one slice.
-    fn columns(&self, view: View) -> Columns {
-        if self.resident.program.buffers[view.buffer.0].role == Role::Activation {
-            Columns { narrow: self.activation(view.buffer), offset: view.offset as u32, ..Columns::default() }
-        } else {
-            Columns { wide: self.projection(view), ..Columns::default() }
+    pub(super) fn columns(&self, view: View) -> Columns {
+        match self.resident.program.buffers[view.buffer.0].role {
+            Role::Activation => {
+                Columns { narrow: self.activation(view.buffer), offset: view.offset as u32, ..Columns::default() }
+            }
+            Role::Query => Columns::plain(self.address(view.buffer), self.width(view.buffer), view.offset),
+            _ => Columns { wide: self.projection(view), ..Columns::default() },
         }
     }
 

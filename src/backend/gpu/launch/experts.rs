@@ -1,6 +1,7 @@
-//! The launches of routed experts. The host never learns which were chosen.
+//! The launches of routed experts. The host learns which were chosen only if it may have to fetch them.
 
 use std::ops::Range;
+use std::sync::PoisonError;
 
 use anyhow::{Context, Result};
 
@@ -43,22 +44,28 @@ impl<G: Gpu> Launcher<'_, G> {
             usize::from(self.rows * op.chosen > PAIRS_FOR_SMALL_TILES * op.count() && self.rows > G::ROUTED_ROWS[0]);
         let (tile_rows, results) = (G::ROUTED_ROWS[tile], seats.results.address());
         let routing = args::Routing { chosen: op.chosen as u32, tile_rows: tile_rows as u32, ..seats.routing };
-        let most_tiles = mixture.most_tiles(self.rows, tile_rows);
+        let most_tiles = mixture.most_tiles(self.most_real_rows(), tile_rows);
         let each_bench = |width: usize| Grid {
             rows: most_tiles * tile_rows / BENCH_SEATS,
             parts: width.div_ceil(BENCH_COLUMNS),
             ..self.each_row(1, BENCH_SEATS * LANES)
         };
 
-        let (biases, total) = match op.gating {
-            Gating::Softmax => (0, 1.0),
-            Gating::Sigmoid { biases, total } => (self.vector(biases), total),
+        self.route(op, routing)?;
+        let transit = self.resident.transit.as_ref().map(|it| it.lock().unwrap_or_else(PoisonError::into_inner));
+        let mut fetching = match transit {
+            Some(transit) if transit.roster(op.first).is_some() => {
+                let tiles = seats.download_tiles(self.stream)?;
+                let busy =
+                    Vec::from_iter(tiles.chunk_by(|a, b| a.expert == b.expert).map(|run| run[0].expert as usize));
+                [op.first, op.down]
+                    .into_iter()
+                    .flat_map(|it| transit.roster(it))
+                    .for_each(|it| it.prefetch(&busy, op.count()));
+                Some((transit, tiles))
+            }
+            _ => None,
         };
-        let scales = op.scales.map_or(0, |scales| self.vector(scales));
-        let args = args::Route { rows, scores: self.projection(op.scores), routing, biases, scales, total };
-        self.stream.launch(&kernels.route, self.each_row(1, ROUTE_THREADS), args)?;
-        let once = Grid { rows: 1, ..self.each_row(1, Experts::MOST) };
-        self.stream.launch(&kernels.seat_pairs, once, args::Seat { rows, routing })?;
 
         // The bases on one side of each expert's matrix at `index` of a stack.
         let bases = |scales: Option<VectorId>, index: usize, width: usize| args::Bases {
@@ -67,11 +74,18 @@ impl<G: Gpu> Launcher<'_, G> {
         };
         let (first, down) = (op.bases.map(|it| it.first), op.bases.map(|it| it.down));
         let curve = op.curve.map(args::Curve::from).unwrap_or_default();
-        let multiply = |matrix, (index, stacked): (usize, usize), input, out, gated| {
-            let each = self.matrix(matrix).layout.strips / stacked;
-            let strips = index * each..(index + 1) * each;
-            let work = RoutedMultiplication { matrix, strips, routing, tile, most_tiles, input, out, gated, curve };
-            G::routed_matmul(self, &work)
+        let mut multiply = |matrix, (index, stacked): (usize, usize), input, out, gated| {
+            let packed = self.matrix(matrix);
+            let launch = |strips, routing, most_tiles| {
+                let work = RoutedMultiplication { matrix, strips, routing, tile, most_tiles, input, out, gated, curve };
+                G::routed_matmul(self, &work)
+            };
+            let (all, each) = (packed.layout.strips, packed.layout.strips / stacked);
+            let Some((transit, tiles)) = &mut fetching else {
+                return launch(index * each..(index + 1) * each, routing, most_tiles);
+            };
+            let (device, in_slots) = ((self.gpu, self.stream), |routing, tiles| launch(0..all, routing, tiles));
+            transit.serve(device, (matrix, packed), (routing, tiles), index * op.count(), in_slots)
         };
 
         // In rotated bases, a gate and its up projection have different inputs, and so a matmul each.
@@ -98,10 +112,28 @@ impl<G: Gpu> Launcher<'_, G> {
         }
         multiply(op.down, (0, 1), seats.hidden, results, args::Activation::default())?;
 
-        let [common, gate] =
-            [op.shared, op.shared_gate].map(|view| view.map(|it| self.projection(it)).unwrap_or_default());
+        let [common, gate] = [op.shared, op.shared_gate].map(|view| self.any_projection(view));
         let (bases, out) = (bases(down.map(|it| it.outputs), 0, op.width), self.address(op.out));
         let args = args::Mix { rows, routing, results, bases, common, gate, out, width: op.width as u32 };
         self.stream.launch(&kernels.mix_experts, self.each_row(op.width / 4, MIX_THREADS), args)
+    }
+
+    /// Makes each row's choices, and seats them.
+    fn route(&self, op: &Experts, routing: args::Routing) -> Result<()> {
+        let (kernels, rows) = (self.gpu.portable(), self.row_count());
+        let (scores, scales, total) = (self.projection(op.scores), self.any_vector(op.scales), op.gating.total());
+        let args = args::Route { rows, scores, routing, scales, total, ..Default::default() };
+        let by_scores = |args| self.stream.launch(&kernels.route, self.each_row(1, ROUTE_THREADS), args);
+        match op.gating {
+            Gating::Softmax => by_scores(args),
+            Gating::Sigmoid { biases, .. } => by_scores(args::Route { biases: self.vector(biases), ..args }),
+            Gating::Root { biases, .. } => by_scores(args::Route { biases: self.vector(biases), by_root: 1, ..args }),
+            Gating::Hashed { table, .. } => {
+                let args = args::Route { pass: self.pass(), table: self.vector(table), ..args };
+                self.stream.launch(&kernels.route_by_token, self.each_row(1, LANES), args)
+            }
+        }?;
+        let once = Grid { rows: 1, ..self.each_row(1, Experts::MOST) };
+        self.stream.launch(&kernels.seat_pairs, once, args::Seat { rows, routing })
     }
 }

@@ -2,8 +2,11 @@
 
 mod attached;
 mod experts;
+mod groups;
+mod notes;
 mod paged;
 mod recurrent;
+mod streams;
 
 use std::mem::offset_of;
 
@@ -14,7 +17,7 @@ use super::args::{self, DRAW_THREADS, LANES, Pass, STRIP};
 use super::resident::Resident;
 use super::steering::Steerer;
 use super::{Address, Extent, Gpu, Grid, Memory, Packed, Part, Product, Stream, padded_rows};
-use crate::program::{BufferId, Map, MatrixId, Norm, Op, Role, Rotation, Sandwich, View};
+use crate::program::{BufferId, Map, MatrixId, Norm, Op, Role, Rotation, Sandwich, Store, VectorId, View};
 
 pub struct Launcher<'a, G: Gpu> {
     pub gpu: &'a G,
@@ -118,7 +121,7 @@ impl<'a, G: Gpu> Launcher<'a, G> {
             Op::Embed { table, stream } => G::embed(self, self.matrix(table), self.address(stream), self.width(stream)),
             Op::AddNorm { stream, delta, norm, out } => {
                 let ((gain, epsilon), out) = (self.norm(Some(norm)), self.activation(out));
-                let delta = delta.map(|delta| self.projection(delta)).unwrap_or_default();
+                let delta = self.any_projection(delta);
                 let args = args::AddNorm { rows, stream: self.address(stream), gain, delta, out, epsilon };
                 queue.launch(&kernels.add_norm, self.each_row(1, 512), args)
             }
@@ -142,7 +145,12 @@ impl<'a, G: Gpu> Launcher<'a, G> {
                 let args = args::Glu { rows, gate, up, out: self.activation(out), curve: curve.into() };
                 queue.launch(&kernels.glu, self.each_row(self.width(out) / 4, 256), args)
             }
-            Op::RopeStore { .. } | Op::Attend { .. } => self.paged(op),
+            Op::Grouped { input, matrix, groups, out } => self.grouped(input, matrix, groups, out),
+            Op::RopeStore { .. } | Op::Attend { .. } | Op::Sparse(_) => self.paged(op),
+            Op::Prepare(op) => self.prepare(&op),
+            Op::Pool(op) => self.pool(&op),
+            Op::Streams(op) => self.streams(op),
+            Op::NGram(op) => self.ngram(op),
             Op::SquaredRelu { input, out } => {
                 let args =
                     args::Glu { rows, up: self.projection(input), out: self.activation(out), ..Default::default() };
@@ -170,17 +178,16 @@ impl<'a, G: Gpu> Launcher<'a, G> {
     }
 
     fn sandwich(&self, op: &Sandwich) -> Result<()> {
-        let vector = |id: Option<_>| id.map_or(0, |id| self.vector(id));
         let mut args = args::Sandwich {
             rows: self.row_count(),
             stream: self.address(op.stream),
             gain: self.vector(op.gain),
-            scalar: vector(op.scalar),
+            scalar: self.any_vector(op.scalar),
             epsilon: op.epsilon,
             ..Default::default()
         };
         for (at, &(view, gain)) in op.branches.iter().enumerate() {
-            (args.branches[at], args.branch_gains[at]) = (self.projection(view), vector(gain));
+            (args.branches[at], args.branch_gains[at]) = (self.projection(view), self.any_vector(gain));
         }
         for (at, &(out, gain)) in op.outs.iter().enumerate() {
             (args.outs[at], args.out_gains[at]) = (self.activation(out), self.vector(gain));
@@ -205,6 +212,16 @@ impl<'a, G: Gpu> Launcher<'a, G> {
         Grid { parts: threads.div_ceil(block), rows: self.rows, threads: block, shared_bytes: 0 }
     }
 
+    /// Padding may take the rows past the capacity, for which seats are made.
+    fn most_real_rows(&self) -> usize {
+        self.rows.min(self.resident.capacity.rows)
+    }
+
+    /// So many blocks for each row.
+    fn blocks(&self, parts: usize, threads: usize) -> Grid {
+        self.each_row(parts * threads, threads)
+    }
+
     /// Where the device finds how many of the rows are real.
     pub fn row_count(&self) -> Address {
         let field = if matches!(self.part, Part::Context | Part::Body) {
@@ -221,6 +238,12 @@ impl<'a, G: Gpu> Launcher<'a, G> {
 
     pub fn pass(&self) -> Address {
         self.resident.passes[0].1.address()
+    }
+
+    /// The same with the pages of a store that has layers.
+    fn pass_in(&self, store: Store) -> Address {
+        let found = self.resident.passes.iter().find(|(it, _)| it.kind.store == store && it.kind.is_truthful());
+        found.expect("each such store has one").1.address()
     }
 
     pub fn matrix(&self, matrix: MatrixId) -> &'a Packed<G::Stream> {
@@ -249,6 +272,20 @@ impl<'a, G: Gpu> Launcher<'a, G> {
             slices: self.slices[view.buffer.0] as u32,
             width: view.width as u32,
         }
+    }
+
+    /// An absent one has no slices.
+    fn any_projection(&self, view: Option<View>) -> args::Projection {
+        view.map(|view| self.projection(view)).unwrap_or_default()
+    }
+
+    fn vector(&self, vector: VectorId) -> Address {
+        self.resident.vectors[vector.0].address()
+    }
+
+    /// An absent one is null.
+    fn any_vector(&self, vector: Option<VectorId>) -> Address {
+        vector.map_or(0, |vector| self.vector(vector))
     }
 
     fn activation(&self, buffer: BufferId) -> args::Activation {

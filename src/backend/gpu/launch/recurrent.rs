@@ -4,8 +4,8 @@ use anyhow::Result;
 
 use super::Launcher;
 use crate::backend::gpu::args::{self, LANES};
-use crate::backend::gpu::{Address, Gpu, Grid, Memory, Stream};
-use crate::program::{BufferId, Norm, Op, Recurrent, Rule, VectorId, View};
+use crate::backend::gpu::{Gpu, Grid, Memory, Stream};
+use crate::program::{BufferId, Norm, Op, Opening, Rule, View};
 
 const THREADS: usize = 128;
 
@@ -18,7 +18,7 @@ impl<G: Gpu> Launcher<'_, G> {
                     plan: resident.plan.address(),
                     input: self.projection(input),
                     taps: self.vector(kernel),
-                    bias: bias.map_or(0, |bias| self.vector(bias)),
+                    bias: self.any_vector(bias),
                     history: resident.recurrents[state.0].state.address(),
                     kept: resident.recurrents[state.0].kept.address(),
                     out: self.address(out),
@@ -27,12 +27,11 @@ impl<G: Gpu> Launcher<'_, G> {
                 self.stream.launch(&kernels.settle_history, self.each_sequence(input.width / 4), args)
             }
             Op::Recur { input, rule, decay, log_rates, biases, state, out } => {
-                let Recurrent::Matrices(shape) = resident.program.recurrents[state.0] else {
-                    unreachable!("the builder gives a recurrence matrices")
-                };
-                let (beta, skips) = match rule {
-                    Rule::Delta { beta } => (self.projection(beta), 0),
-                    Rule::Mamba { skips } => (args::Projection::default(), self.vector(skips)),
+                let shape = resident.program.recurrents[state.0].shape();
+                let (beta, skips, floor) = match rule {
+                    Rule::Delta { beta } => (self.projection(beta), 0, 0.0),
+                    Rule::Kimi { beta, floor } => (self.projection(beta), 0, floor),
+                    Rule::Mamba { skips } => (args::Projection::default(), self.vector(skips), 0.0),
                 };
                 let args = args::Delta {
                     plan: resident.plan.address(),
@@ -48,15 +47,16 @@ impl<G: Gpu> Launcher<'_, G> {
                     key_heads: shape.key_heads as u32,
                     value_heads: shape.value_heads as u32,
                     value_dim: shape.value_dim as u32,
+                    floor,
                 };
                 self.stream.launch(kernels.recur(rule, shape.key_dim), self.each_sequence(4 * shape.values()), args)
             }
-            Op::GatedNorm { input, gate, norm, out } => {
+            Op::GatedNorm { input, gate, opening, norm, out } => {
                 let head_dim = resident.program.vectors[norm.gain.0].len;
-                self.gated_norm(&kernels.gated_norm, input, gate, norm, head_dim, out)
+                self.gated_norm(&kernels.gated_norm, input, (gate, opening), norm, head_dim, out)
             }
             Op::GroupNorm { input, gate, norm, group, out } => {
-                self.gated_norm(&kernels.group_norm, input, gate, norm, group, out)
+                self.gated_norm(&kernels.group_norm, input, (gate, Opening::Silu), norm, group, out)
             }
             _ => unreachable!("no other op is a recurrent layer's"),
         }
@@ -67,7 +67,7 @@ impl<G: Gpu> Launcher<'_, G> {
         &self,
         kernel: &G::Kernel,
         input: BufferId,
-        gate: View,
+        (gate, opening): (View, Opening),
         norm: Norm,
         run: usize,
         out: BufferId,
@@ -75,19 +75,16 @@ impl<G: Gpu> Launcher<'_, G> {
         let ((gain, epsilon), grid) = (self.norm(Some(norm)), self.each_row(gate.width / run * LANES, THREADS));
         let (rows, input, gate, out) =
             (self.row_count(), self.address(input), self.projection(gate), self.activation(out));
+        let (head_dim, by_sigmoid) = (run as u32, (opening == Opening::Sigmoid).into());
         self.stream.launch(
             kernel,
             grid,
-            args::GatedNorm { rows, input, gain, gate, out, head_dim: run as u32, epsilon },
+            args::GatedNorm { rows, input, gain, gate, out, head_dim, epsilon, by_sigmoid },
         )
     }
 
     /// At least `threads` for each of as many sequences as these rows could be.
     fn each_sequence(&self, threads: usize) -> Grid {
         Grid { rows: self.rows.min(self.resident.capacity.sequences), ..self.each_row(threads, THREADS) }
-    }
-
-    pub(super) fn vector(&self, vector: VectorId) -> Address {
-        self.resident.vectors[vector.0].address()
     }
 }

@@ -37,7 +37,7 @@ pub struct RoundArgs {
     /// Make up weights of the model's shapes; MODEL needs only a config.json
     #[arg(long)]
     random_weights: bool,
-    /// A DFlash drafter, packed to 4 bits, whose proposal before each round is timed too
+    /// A DFlash or DSpark drafter, packed to 4 bits, whose proposal before each round is timed too
     #[arg(long, value_name = "MODEL")]
     drafter: Option<String>,
     #[command(flatten)]
@@ -88,9 +88,8 @@ impl RoundArgs {
     }
 
     fn drafter(&self, backend: &dyn Backend, target: &Described, model: &str) -> Result<Prepared> {
-        let described = fetch::describe(model)?;
-        let drafter = Prepared::new(target, &described, || self.compile(backend, &described, Some(4)))?;
-        ensure!(drafter.block.is_some(), "only a DFlash drafter has proposals of a fixed size");
+        let drafter = Prepared::new(target, fetch::describe(model)?, |it| self.compile(backend, it, Some(4)))?;
+        ensure!(drafter.block.is_some(), "only a DFlash or DSpark drafter has proposals of a fixed size");
         Ok(drafter)
     }
 }
@@ -102,15 +101,14 @@ pub fn run(model: &str, args: &RoundArgs, streams: &[usize], json: bool) -> Resu
         streams.iter().all(|&streams| streams <= widest),
         "--streams takes up to {widest}, the rows of a pass on this device"
     );
-    let described = fetch::describe(model)?.with_kv_type(args.device.kv_dtype);
-    described.model()?;
+    let described = args.device.describe(model)?;
     let drafter = args
         .drafter
         .as_deref()
         .map(|model| args.drafter(backend.as_ref(), &described, model).with_context(|| format!("cannot time {model}")));
     let drafter = drafter.transpose()?;
     let compiled = args.compile(backend.as_ref(), &described, args.device.quantize)?;
-    let (compiled, drafter) = Prepared::pair(&compiled, drafter.as_ref())?;
+    let (compiled, drafter) = Prepared::pair(&args.device.placement.apply(&compiled)?, drafter.as_ref())?;
 
     let most = |list: &[usize]| list.iter().copied().max().unwrap_or(1);
     let block = drafter.as_ref().and_then(|drafter| drafter.block).map_or(0, |block| block.size);
@@ -119,7 +117,8 @@ pub fn run(model: &str, args: &RoundArgs, streams: &[usize], json: bool) -> Resu
     let capacity = Capacity { outputs: usual.rows.min(most(streams) * most(&args.rows).max(block)), ..usual };
     let mut budget = compiled.budget(backend.as_ref(), capacity)?;
     drafter.iter().try_for_each(|drafter| drafter.charge(&mut budget, backend.as_ref(), capacity))?;
-    let needed = budget.fixed + capacity.pages * budget.page + capacity.sequences * budget.sequence;
+    let tables = if backend.shares_host_memory() { compiled.table_bytes()? } else { 0 };
+    let needed = budget.bytes(capacity.pages, capacity.sequences) + tables;
     let [needs, free] = [needed, budget.free].map(|bytes| DecimalBytes(bytes as u64));
     ensure!(needed <= budget.free, "these streams and contexts need {needs} with the weights, and {free} is free");
 

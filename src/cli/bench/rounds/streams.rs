@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::cli::bench::median;
 use crate::draft::{Ask, Costs, Drafter, Market, Trail};
-use crate::program::{Batch, Node, Output, PAGE_SLOTS, PageId, Relocation, Runner, address};
+use crate::program::{Batch, LONGEST_NGRAM, Node, Output, PAGE_SLOTS, PageId, Relocation, Runner, address};
 use crate::sampling::{Sampling, mix};
 
 /// A case runs for this long, within these counts of rounds.
@@ -48,6 +48,7 @@ impl Streams {
             }
             let mut batch = Batch::default();
             batch.push(&self.pages(stream), start, &nodes, 0);
+            batch.follow(&tokens[..start]);
             batch.recur(stream, Vec::new(), nodes.len());
             self.runner.run(&batch)?;
             if let Some(drafter) = &mut self.drafter {
@@ -104,6 +105,8 @@ impl Streams {
             };
             let pages = self.pages(stream);
             batch.push(&pages, context, &(0..rows).map(node).collect::<Vec<_>>(), 0);
+            let last = context.saturating_sub(LONGEST_NGRAM)..context;
+            batch.follow(&Vec::from_iter(last.map(|position| self.token(stream, position))));
             let path = std::iter::successors(Some(rows - 1), |&index| node(index).parent);
             let mut drafts: Vec<usize> =
                 path.filter(|&index| replay && index > 0).map(|index| stream * (rows - 1) + index - 1).collect();

@@ -1,9 +1,12 @@
 //! A small model on which backends are checked.
 
+mod braided;
+
+pub use self::braided::Braiding;
 use crate::checkpoint::{Format, RandomWeights};
 use crate::program::{
-    Addition, AttentionSpec, BufferId, Builder, Curve, DeltaShape, Experts, ExpertsSpec, Gating, KvType, Program, Rope,
-    View,
+    Addition, AttentionSpec, BufferId, Builder, Curve, DeltaShape, Experts, ExpertsSpec, Gating, KvType, Opening,
+    Program, Rope, View,
 };
 
 /// A small model with every op, and random weights.
@@ -28,6 +31,8 @@ pub struct Probe {
     pub mamba: bool,
     /// Makes it the model of [`Self::sliding`].
     pub window: Option<usize>,
+    /// Makes it one with several streams, whose pools have so many positions.
+    pub braided: Option<(Braiding, usize)>,
 }
 
 impl Probe {
@@ -46,6 +51,7 @@ impl Probe {
             rotation: None,
             mamba: false,
             window: None,
+            braided: None,
         }
     }
 
@@ -59,6 +65,9 @@ impl Probe {
 
     /// Two layers, the second with norms on its query and key heads, and a tied head.
     pub fn program(&self) -> Program {
+        if let Some((braiding, group)) = self.braided {
+            return self.braided(braiding, group);
+        }
         if self.window.is_some() {
             return self.sliding();
         }
@@ -87,7 +96,7 @@ impl Probe {
                 let x = b.norm(&mut stream, &name("recurrent"), 1e-5);
                 stream.add(match self.mamba {
                     true => b.mamba(x, &name("mamba"), shape, 4, true, 1e-6),
-                    false => b.delta_net(x, &name("delta"), shape, 4, 1e-6),
+                    false => b.delta_net(x, &name("delta"), shape, 4, Opening::Silu, 1e-6),
                 });
             }
             let x = b.norm(&mut stream, &name("second"), 1e-5);

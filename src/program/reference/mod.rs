@@ -1,11 +1,14 @@
 //! What each op means: a plain interpreter over one sequence, in f64, with no pages and no rounding. Backends are
 //! checked against it for accuracy.
 
+mod sparse;
+mod streams;
+
 use anyhow::{Context, Result};
 
 use super::{
-    Basis, BufferId, Curve, DeltaShape, Experts, Gating, Map, MatrixId, MatrixSpec, Norm, Op, Program, Recurrent,
-    Rotation, Rule, Sandwich, VectorId, View,
+    Basis, BufferId, Curve, DeltaShape, Experts, Gating, Map, MatrixId, MatrixSpec, Norm, Op, Opening, Program,
+    Rotation, Rule, Sandwich, Table, VectorId, View,
 };
 use crate::checkpoint::{Trellis, Weights};
 
@@ -13,7 +16,9 @@ type Values = Vec<f64>;
 
 /// The logits of every position of `tokens`, for an uncompiled program.
 pub fn logits(program: &Program, weights: &dyn Weights, tokens: &[u32]) -> Result<Vec<Vec<f32>>> {
-    Ok(Machine::new(&program.clone().with_bases(weights)?, weights, None)?.run(0, tokens, &[]))
+    let mut program = program.clone().with_bases(weights)?;
+    program.offset_gains(weights)?;
+    Ok(Machine::new(&program, weights, None)?.run(0, tokens, &[]))
 }
 
 fn matrix(spec: &MatrixSpec, weights: &dyn Weights) -> Result<Vec<Values>> {
@@ -32,7 +37,11 @@ pub struct Machine<'a> {
     vectors: Vec<Vec<f32>>,
     /// Each layer's keys and values, by position.
     history: Vec<Vec<(Values, Values)>>,
+    /// By position too. A pool is with the last of its group.
+    notes: Vec<Vec<Values>>,
     recurrents: Vec<Values>,
+    table: Option<Table>,
+    text: Vec<u32>,
     /// The rows of the pass, which are one block.
     rows: Vec<Row>,
 }
@@ -70,6 +79,9 @@ impl<'a> Machine<'a> {
                 Some(target) => target.history.clone(),
                 None => vec![Vec::new(); program.states.len()],
             },
+            notes: vec![Vec::new(); program.notes.len()],
+            table: program.table.as_ref().map(|spec| Table::load(spec, weights)).transpose()?,
+            text: Vec::new(),
             recurrents: program.recurrents.iter().map(|recurrent| vec![0.0; recurrent.size()]).collect(),
             rows: Vec::new(),
         })
@@ -102,6 +114,12 @@ impl<'a> Machine<'a> {
 
     fn begin(&mut self, first: usize, tokens: &[u32], feeds: &[Values]) {
         self.history.iter_mut().for_each(|layer| layer.truncate(first));
+        for layer in &mut self.notes {
+            layer.truncate(first);
+            layer.resize(first + tokens.len(), Values::new());
+        }
+        self.text.truncate(first);
+        self.text.extend(tokens);
         let rows = tokens.iter().enumerate().map(|(at, &token)| Row {
             token,
             position: first + at,
@@ -128,7 +146,17 @@ impl<'a> Machine<'a> {
             Op::Matmul { input, matrix, out } => {
                 (out, self.matrices[matrix.0].iter().map(|weights| dot(weights, &row.buffers[input.0])).collect())
             }
+            Op::Grouped { input, matrix, groups, out } => {
+                let (outputs, inputs) = (self.matrices[matrix.0].len() / groups, input.width / groups);
+                let groups = row.view(input).chunks(inputs).enumerate();
+                (out, groups.flat_map(|(group, x)| self.project(matrix, None, group, outputs, x)).collect())
+            }
             Op::Sandwich(ref op) => return self.sandwich(op, at),
+            Op::Prepare(ref op) => return self.prepare(op, at),
+            Op::Pool(ref op) => return self.pool(op, at),
+            Op::Sparse(ref op) => (op.out, self.sparse(op, row)),
+            Op::Streams(ref op) => return self.streams(op, at),
+            Op::NGram(ref op) => return self.ngram(op, at),
             Op::Map { buffer, map } => {
                 let mapped = row.buffers[buffer.0].iter().map(|x| match map {
                     Map::Scale(factor) => x * f64::from(factor),
@@ -138,7 +166,7 @@ impl<'a> Machine<'a> {
             }
             Op::Glu { gate, up, curve, out } => {
                 let pairs = row.view(gate).iter().zip(row.view(up));
-                (out, pairs.map(|(gate, up)| open(curve, *gate) * up).collect())
+                (out, pairs.map(|(gate, up)| opened(curve, *gate, *up)).collect())
             }
             Op::RopeStore { query, key, value, query_norm, key_norm, value_epsilon, rope, state, out } => {
                 let (rope, head_dim) = (&self.program.ropes[rope.0], self.program.states[state.0].head_dim);
@@ -158,13 +186,7 @@ impl<'a> Machine<'a> {
                 let (history, last) = (&self.history[state.0], row.position - usize::from(self.program.borrows_states));
                 let seen = &history[sight.range(last, history.len())];
                 let (query, shape) = (&row.buffers[query.0], self.program.states[state.0]);
-                let group = query.len() / shape.head_dim / shape.heads;
-                let heads = query
-                    .chunks(shape.head_dim)
-                    .enumerate()
-                    .flat_map(|(head, query)| attend(query, seen, head / group * shape.head_dim, f64::from(scale)));
-                let opening = |at: usize| gate.map_or(1.0, |gate| sigmoid(row.view(gate)[at]));
-                (out, heads.enumerate().map(|(at, x)| x * opening(at)).collect())
+                (out, attend(query, (shape.heads, shape.head_dim), seen, scale, &[], gate.map(|gate| row.view(gate))))
             }
             Op::Convolve { input, kernel, bias, state, out } => {
                 let window = [&self.recurrents[state.0], row.view(input)].concat();
@@ -179,18 +201,25 @@ impl<'a> Machine<'a> {
                 (out, values)
             }
             Op::Recur { input, rule, decay, log_rates, biases, state, out } => {
-                let Recurrent::Matrices(shape) = self.program.recurrents[state.0] else { unreachable!() };
+                let shape = self.program.recurrents[state.0].shape();
                 let vector = |id: VectorId, head: usize| f64::from(self.vectors[id.0][head]);
                 let rates = (0..shape.value_heads).map(|head| {
-                    let softplus = (row.view(decay)[head] + vector(biases, head)).exp().ln_1p();
-                    let strength =
-                        if let Rule::Delta { beta } = rule { sigmoid(row.view(beta)[head]) } else { softplus };
-                    ((-vector(log_rates, head).exp() * softplus).exp(), strength)
+                    let (rate, biased) = (vector(log_rates, head).exp(), |at| row.view(decay)[at] + vector(biases, at));
+                    let (step, keys) = (softplus(biased(head)), head * shape.key_dim..(head + 1) * shape.key_dim);
+                    let alike = vec![(-rate * step).exp(); shape.key_dim];
+                    match rule {
+                        Rule::Delta { beta } => (alike, sigmoid(row.view(beta)[head])),
+                        Rule::Kimi { beta, floor } => {
+                            let each = keys.map(|key| (f64::from(floor) * sigmoid(rate * biased(key))).exp());
+                            (each.collect(), sigmoid(row.view(beta)[head]))
+                        }
+                        Rule::Mamba { .. } => (alike, step),
+                    }
                 });
                 let (rates, input, state) =
                     (Vec::from_iter(rates), &row.buffers[input.0], &mut self.recurrents[state.0]);
                 match rule {
-                    Rule::Delta { .. } => (out, delta_rule(shape, input, &rates, state)),
+                    Rule::Delta { .. } | Rule::Kimi { .. } => (out, delta_rule(shape, input, &rates, state)),
                     Rule::Mamba { skips } => (out, mamba(shape, input, &rates, &self.vectors[skips.0], state)),
                 }
             }
@@ -201,10 +230,11 @@ impl<'a> Machine<'a> {
                 (out, runs.zip(&self.vectors[norm.gain.0]).map(|(x, &gain)| x * f64::from(gain)).collect())
             }
             Op::SquaredRelu { input, out } => (out, row.view(input).iter().map(|x| x.max(0.0).powi(2)).collect()),
-            Op::GatedNorm { input, gate, norm, out } => {
+            Op::GatedNorm { input, gate, opening, norm, out } => {
+                let open = |gate: f64| if opening == Opening::Silu { gate * sigmoid(gate) } else { sigmoid(gate) };
                 let heads = row.buffers[input.0].chunks(self.vectors[norm.gain.0].len());
                 let normalised = heads.flat_map(|head| self.normalise(head, norm));
-                (out, normalised.zip(row.view(gate)).map(|(x, gate)| x * gate * sigmoid(*gate)).collect())
+                (out, normalised.zip(row.view(gate)).map(|(x, gate)| x * open(*gate)).collect())
             }
             Op::Experts(op) => (op.out, self.experts(&op, row)),
             Op::Rotate(Rotation { input, signs, block, inverse, out }) => {
@@ -248,18 +278,23 @@ impl<'a> Machine<'a> {
     fn experts(&self, op: &Experts, row: &Row) -> Values {
         let (scores, x) = (row.view(op.scores), &row.buffers[op.input.0]);
         let (inner, largest) = (self.matrices[op.down.0][0].len(), scores.iter().copied().fold(f64::MIN, f64::max));
-        let (rank, mass, total): (Values, Values, f64) = match op.gating {
-            Gating::Softmax => (scores.to_vec(), scores.iter().map(|score| (score - largest).exp()).collect(), 1.0),
-            Gating::Sigmoid { biases, total } => {
-                let mass: Values = scores.iter().map(|&score| sigmoid(score)).collect();
-                let rank = mass.iter().zip(&self.vectors[biases.0]).map(|(mass, &bias)| mass + f64::from(bias));
-                (rank.collect(), mass, total.into())
+        let mass = Values::from_iter(scores.iter().map(|&score| match op.gating {
+            Gating::Softmax => (score - largest).exp(),
+            Gating::Sigmoid { .. } => sigmoid(score),
+            Gating::Root { .. } | Gating::Hashed { .. } => softplus(score).sqrt(),
+        }));
+        let chosen = match op.gating {
+            Gating::Softmax => highest(scores, op.chosen),
+            Gating::Sigmoid { biases, .. } | Gating::Root { biases, .. } => {
+                let ranks = mass.iter().zip(&self.vectors[biases.0]).map(|(mass, &bias)| mass + f64::from(bias));
+                highest(&Values::from_iter(ranks), op.chosen)
+            }
+            Gating::Hashed { table, .. } => {
+                let own = &self.vectors[table.0][row.token as usize * op.chosen..][..op.chosen];
+                own.iter().map(|&expert| expert as usize).collect()
             }
         };
-        let mut chosen: Vec<usize> = (0..op.count()).collect();
-        chosen.sort_by(|&a, &b| (rank[b] + 0.0).total_cmp(&(rank[a] + 0.0)));
-        chosen.truncate(op.chosen);
-        let share = total / chosen.iter().map(|&expert| mass[expert]).sum::<f64>();
+        let share = f64::from(op.gating.total()) / chosen.iter().map(|&expert| mass[expert]).sum::<f64>();
 
         let opening = op.shared_gate.map_or(1.0, |gate| sigmoid(row.view(gate)[0]));
         let shared = op.shared.map(|shared| row.view(shared).iter().map(|y| y * opening).collect());
@@ -267,9 +302,11 @@ impl<'a> Machine<'a> {
         for expert in chosen {
             let first = |index: usize| self.project(op.first, op.bases.map(|it| it.first), index, inner, x);
             let hidden: Values = match op.curve {
-                Some(curve) => {
-                    first(expert).into_iter().zip(first(op.count() + expert)).map(|(g, u)| open(curve, g) * u).collect()
-                }
+                Some(curve) => first(expert)
+                    .into_iter()
+                    .zip(first(op.count() + expert))
+                    .map(|(g, u)| opened(curve, g, u))
+                    .collect(),
                 None => first(expert).iter().map(|up| up.max(0.0).powi(2)).collect(),
             };
             let result = self.project(op.down, op.bases.map(|it| it.down), expert, op.width, &hidden);
@@ -308,8 +345,9 @@ fn unit(x: &[f64], epsilon: f32) -> Values {
     x.iter().map(|x| x / root_mean_square).collect()
 }
 
-fn open(curve: Curve, x: f64) -> f64 {
-    x * sigmoid(f64::from(curve.linear) * x + f64::from(curve.cubic) * x.powi(3))
+fn opened(curve: Curve, gate: f64, up: f64) -> f64 {
+    let (x, up) = (gate.min(curve.limit.into()), up.clamp((-curve.limit).into(), curve.limit.into()));
+    x * sigmoid(f64::from(curve.linear) * x + f64::from(curve.cubic) * x.powi(3)) * up
 }
 
 /// `values` with `part` in the columns from `offset`.
@@ -328,28 +366,41 @@ fn sigmoid(x: f64) -> f64 {
     1.0 / (1.0 + (-x).exp())
 }
 
-/// `state` has a row for each value. `rates` are each head's decay and write strength.
-fn delta_rule(shape: DeltaShape, input: &[f64], rates: &[(f64, f64)], state: &mut [f64]) -> Values {
+fn softplus(x: f64) -> f64 {
+    x.exp().ln_1p()
+}
+
+/// The indices of up to `count` values, from the highest down. Ties go to the lower index.
+fn highest(values: &[f64], count: usize) -> Vec<usize> {
+    let mut order: Vec<usize> = (0..values.len()).collect();
+    order.sort_by(|&a, &b| (values[b] + 0.0).total_cmp(&(values[a] + 0.0)));
+    order.truncate(count);
+    order
+}
+
+/// `state` has a row for each value. `rates` are each head's decay, by key, and its write strength.
+fn delta_rule(shape: DeltaShape, input: &[f64], rates: &[(Values, f64)], state: &mut [f64]) -> Values {
     let unit = |head: &[f64]| -> Values { head.iter().map(|x| x / (dot(head, head) + 1e-6).sqrt()).collect() };
     let units: Vec<Values> = input[..2 * shape.keys()].chunks(shape.key_dim).map(unit).collect();
     let rows = state.chunks_mut(shape.key_dim).zip(&input[2 * shape.keys()..]).enumerate();
     let outputs = rows.map(|(at, (row, value))| {
         let head = at / shape.value_dim;
-        let (key_head, (alpha, beta)) = (head / (shape.value_heads / shape.key_heads), rates[head]);
+        let (key_head, (alpha, beta)) = (head / (shape.value_heads / shape.key_heads), &rates[head]);
         let (query, key) = (&units[key_head], &units[shape.key_heads + key_head]);
-        let change = beta * (value - alpha * dot(row, key));
-        row.iter_mut().zip(key).for_each(|(entry, key)| *entry = alpha * *entry + change * key);
+        row.iter_mut().zip(alpha).for_each(|(entry, alpha)| *entry *= alpha);
+        let change = beta * (value - dot(row, key));
+        row.iter_mut().zip(key).for_each(|(entry, key)| *entry += change * key);
         dot(row, query) / (shape.key_dim as f64).sqrt()
     });
     outputs.collect()
 }
 
 /// The same for Mamba-2.
-fn mamba(shape: DeltaShape, input: &[f64], rates: &[(f64, f64)], skips: &[f32], state: &mut [f64]) -> Values {
+fn mamba(shape: DeltaShape, input: &[f64], rates: &[(Values, f64)], skips: &[f32], state: &mut [f64]) -> Values {
     let outputs = state.chunks_mut(shape.key_dim).zip(input).enumerate().map(|(at, (row, value))| {
         let head = at / shape.value_dim;
         let key = &input[shape.values() + head / (shape.value_heads / shape.key_heads) * shape.key_dim..];
-        let (alpha, step) = rates[head];
+        let (alpha, step) = (rates[head].0[0], rates[head].1);
         row.iter_mut().zip(key).for_each(|(entry, key)| *entry = alpha * *entry + step * value * key);
         dot(row, &key[shape.keys()..]) + f64::from(skips[head]) * value
     });
@@ -364,13 +415,27 @@ fn rotate(mut head: Values, turns: &[(f32, f32)], reach: usize) -> Values {
     head
 }
 
-/// One query head over the key and value head that starts at column `start`.
-fn attend(query: &[f64], history: &[(Values, Values)], start: usize, scale: f64) -> Values {
-    let scores: Values = history.iter().map(|(key, _)| dot(query, &key[start..]) * scale).collect();
+/// Every query head, over the keys and values of so many `heads`. `sinks` may be empty.
+fn attend(
+    queries: &[f64],
+    (heads, dim): (usize, usize),
+    seen: &[(Values, Values)],
+    scale: f32,
+    sinks: &[f32],
+    gate: Option<&[f64]>,
+) -> Values {
+    let mixed = queries.chunks(dim).enumerate().flat_map(|(head, query)| {
+        let start = head / (queries.len() / dim / heads) * dim;
+        let scores = seen.iter().map(|(key, _)| dot(query, &key[start..]) * f64::from(scale));
+        let shares = softmax(scores.chain(sinks.get(head).map(|&sink| sink.into())));
+        (start..start + dim).map(move |at| shares.iter().zip(seen).map(|(share, (_, value))| share * value[at]).sum())
+    });
+    mixed.enumerate().map(|(at, x): (usize, f64)| x * gate.map_or(1.0, |gate| sigmoid(gate[at]))).collect()
+}
+
+fn softmax(scores: impl Iterator<Item = f64>) -> Values {
+    let scores: Values = scores.collect();
     let largest = scores.iter().copied().fold(f64::MIN, f64::max);
-    let masses: Values = scores.iter().map(|score| (score - largest).exp()).collect();
-    let total: f64 = masses.iter().sum();
-    let mixed =
-        |dim: usize| masses.iter().zip(history).map(|(mass, (_, value))| mass * value[start + dim]).sum::<f64>();
-    (0..query.len()).map(|dim| mixed(dim) / total).collect()
+    let total: f64 = scores.iter().map(|score| (score - largest).exp()).sum();
+    scores.iter().map(|score| (score - largest).exp() / total).collect()
 }

@@ -1,0 +1,168 @@
+// Hyper-connections, as src/program/streams.rs describes them.
+#pragma once
+
+#define STREAMS 4u
+#define STREAM_SHARE 0.25f
+#define MIXES_WIDTH 32u
+// For the kernels with one thread for four columns of a stream.
+#define COLUMN_THREADS 128u
+
+struct StripeSums {
+    float of[3][STRIPE_THREADS / LANES];
+};
+
+struct InjectArgs {
+    DEVICE const u32* rows;
+    DEVICE float* streams;
+    DEVICE const float* gain;
+    // Either has no slices if there is none.
+    Projection delta, gates;
+    Activation out;
+    float epsilon;
+};
+
+// One block for each stream of a row.
+KERNEL_SHARING(inject_streams, InjectArgs, STRIPE_THREADS, StripeSums) {
+    const u32 width = args.out.width / STREAMS, first = at.part * width;
+    if (at.row >= *args.rows) return;
+    DEVICE float* stream = args.streams + u64(at.row) * args.out.width + first;
+    const Stripe gains = load_stripe(args.gain + first, width, at);
+    await_inputs();
+    Stripe x = load_stripe(stream, width, at);
+    const Stripe delta = read_stripe(args.delta, at.row, 0, width, at);
+    // Without gates, this is 1.
+    add_scaled_stripe(x, 2.0f * sigmoid(read_value(args.gates, at.row, at.part) * STREAM_SHARE), delta);
+    const float factor = stripe_factor(x, width, args.epsilon, at, shared.of[0]);
+    UNROLL for (u32 q = 0; q < STRIPE_QUADS; q++) {
+        const u32 column = stripe_column(at, q);
+        if (column >= width) break;
+        *(DEVICE Quad*)(stream + column) = x.quads[q];
+        *activation_at(args.out, at.row, first + column) = rounded(normalised(x.quads[q], factor, gains.quads[q]));
+    }
+}
+
+struct AverageArgs {
+    DEVICE const u32* rows;
+    Columns input, out;
+    // With no slices, there are none.
+    Projection gates;
+    // Of the output.
+    u32 width;
+};
+
+// It has no use for the gates.
+KERNEL(squeeze_gates, AverageArgs, COLUMN_THREADS) {
+    const u32 column = 4 * (at.part * COLUMN_THREADS + at.thread_id);
+    if (at.row >= *args.rows || column >= args.width) return;
+    await_inputs();
+    Quad x = read_columns(args.input, at.row, column);
+    UNROLL for (u32 i = 0; i < 4; i++) x.v[i] = silu_times(x.v[i] * STREAM_SHARE, 1.0f);
+    write_columns(args.out, at.row, column, x);
+}
+
+KERNEL(average_streams, AverageArgs, COLUMN_THREADS) {
+    const u32 column = 4 * (at.part * COLUMN_THREADS + at.thread_id);
+    if (at.row >= *args.rows || column >= args.width) return;
+    await_inputs();
+    Quad x[STREAMS], gates[STREAMS], sum = {};
+    UNROLL for (u32 s = 0; s < STREAMS; s++) gates[s] = read_projection(args.gates, at.row, s * args.width + column);
+    UNROLL for (u32 s = 0; s < STREAMS; s++) x[s] = read_columns(args.input, at.row, s * args.width + column);
+    UNROLL for (u32 i = 0; i < 4 * STREAMS; i++) {
+        const float opening = args.gates.slices > 0 ? sigmoid(gates[i / 4].v[i % 4]) : 1.0f;
+        sum.v[i % 4] = fma(opening * STREAM_SHARE, x[i / 4].v[i % 4], sum.v[i % 4]);
+    }
+    write_columns(args.out, at.row, column, sum);
+}
+
+struct RemixArgs {
+    DEVICE const u32* rows;
+    DEVICE float* streams;
+    // Null, or each row's shares and then its mix, as [from][to].
+    DEVICE const float* mixes;
+    // With no slices, nothing is added.
+    Projection delta;
+    Activation out;
+};
+
+KERNEL(remix_streams, RemixArgs, COLUMN_THREADS) {
+    const u32 column = 4 * (at.part * COLUMN_THREADS + at.thread_id), width = args.out.width / STREAMS;
+    if (at.row >= *args.rows || column >= width) return;
+    DEVICE float* streams = args.streams + u64(at.row) * args.out.width + column;
+    await_inputs();
+    const Quad delta = read_projection(args.delta, at.row, column);
+    Quad x[STREAMS], mixes[1 + STREAMS] = {};
+    UNROLL for (u32 s = 0; s < STREAMS; s++) x[s] = load_quad(streams + s * width);
+    if (args.mixes) {
+        UNROLL for (u32 s = 0; s <= STREAMS; s++) mixes[s] = load_quad(args.mixes + at.row * MIXES_WIDTH + 4 * s);
+    }
+    UNROLL for (u32 to = 0; to < STREAMS; to++) {
+        Quad after;
+        UNROLL for (u32 i = 0; i < 4; i++) {
+            float sum = mixes[0].v[to] * delta.v[i];
+            UNROLL for (u32 from = 0; from < STREAMS; from++) sum = fma(mixes[1 + from].v[to], x[from].v[i], sum);
+            after.v[i] = args.mixes ? sum : x[to].v[i] + delta.v[i];
+        }
+        *(DEVICE Quad*)(streams + to * width) = after;
+        *activation_at(args.out, at.row, to * width + column) = rounded(after);
+    }
+}
+
+struct CollapseArgs {
+    DEVICE const u32* rows;
+    DEVICE const float *streams, *scales, *bases, *gain;
+    DEVICE float* mixes;
+    Projection raw;
+    Activation out;
+    float floor, epsilon;
+    u32 rounds;
+};
+
+// Over a row of the mix, whose lanes are 1 `apart`, or over a column.
+INLINE float line_sum(float value, u32 apart) {
+    value += shuffle_xor(value, apart);
+    return value + shuffle_xor(value, 2 * apart);
+}
+
+// By one warp, each half of which has the whole mix. `factor` is what the streams' norm would multiply by.
+INLINE void store_mix(ARGUMENT const CollapseArgs& args, float factor, Place at) {
+    const u32 cell = at.lane() % (STREAMS * STREAMS), of_share = STREAMS + cell % STREAMS, own = 2 * STREAMS + cell;
+    const float share = read_value(args.raw, at.row, of_share) * factor * args.scales[1] + args.bases[of_share];
+    const float logit = read_value(args.raw, at.row, own) * factor * args.scales[2] + args.bases[own];
+    const float larger = max(logit, shuffle_xor(logit, 1));
+    const float mass = exact_exp(logit - max(larger, shuffle_xor(larger, 2)));
+    float mix = mass / line_sum(mass, 1) + args.floor;
+    ROLLED for (u32 step = 1; step < 2 * args.rounds; step++) mix /= line_sum(mix, step % 2 ? STREAMS : 1) + args.floor;
+    DEVICE float* out = args.mixes + at.row * MIXES_WIDTH;
+    if (at.lane() < STREAMS) out[cell] = 2.0f * sigmoid(share);
+    if (at.lane() == cell) out[STREAMS + cell] = mix;
+}
+
+// One block weighs a row's streams. A second one finds any mix, whose long chain of divisions then holds nothing up.
+KERNEL_SHARING(collapse_streams, CollapseArgs, STRIPE_THREADS, StripeSums) {
+    const u32 width = args.out.width;
+    if (at.row >= *args.rows) return;
+    const Stripe gains = load_stripe(args.gain, width, at);
+    const Quad bases = load_quad(args.bases);
+    const float scale = args.scales[0];
+    await_inputs();
+    const Quad raw = read_projection(args.raw, at.row, 0);
+    Stripe x[STREAMS], sum = {};
+    DEVICE const float* streams = args.streams + u64(at.row) * STREAMS * width;
+    UNROLL for (u32 s = 0; s < STREAMS; s++) x[s] = load_stripe(streams + s * width, width, at);
+    float squares = 0.0f;
+    UNROLL for (u32 s = 0; s < STREAMS; s++) squares = add_stripe_squares(squares, x[s], width, at);
+    const float shrink = inverse_rms(stripe_sum(squares, at, shared.of[0]), STREAMS * width, args.epsilon);
+    if (at.part > 0) {
+        if (at.warp() == 0) store_mix(args, shrink, at);
+        return;
+    }
+    UNROLL for (u32 s = 0; s < STREAMS; s++) {
+        add_scaled_stripe(sum, sigmoid(raw.v[s] * shrink * scale + bases.v[s]) + args.floor, x[s]);
+    }
+    const float factor = stripe_factor(sum, width, args.epsilon, at, shared.of[1]);
+    UNROLL for (u32 q = 0; q < STRIPE_QUADS; q++) {
+        const u32 column = stripe_column(at, q);
+        if (column >= width) break;
+        *activation_at(args.out, at.row, column) = rounded(normalised(sum.quads[q], factor, gains.quads[q]));
+    }
+}
