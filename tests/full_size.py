@@ -1,6 +1,6 @@
 """Writes a checkpoint of random weights with a published config and tensor list, for loading and serving at full size.
 
-    python tests/full_size.py CONFIG LIST DIR    # needs torch and tokenizers
+    python tests/full_size.py CONFIG LIST DIR [--layers N]    # needs torch and tokenizers
 
 LIST is a table of tensors in either form that src/models/published.rs reads. The tokenizer has a token for each byte.
 """
@@ -8,15 +8,20 @@ LIST is a table of tensors in either form that src/models/published.rs reads. Th
 import argparse
 import json
 import math
+import re
 from collections.abc import Iterator
 from itertools import count, islice, product
 from pathlib import Path
 
+import published_sizes
 import torch
 from checkpoints import write_tokenizer
 
 Entry = tuple[str, str, list[int]]
 TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "U32": torch.int32}
+TYPES |= {"U8": torch.uint8, "I64": torch.int64}
+# Without these, the loader makes up a hash of n-grams that fits the table.
+HASH = ("layer_multipliers", "ngram_heads_offsets", "ngram_heads_vocab_sizes")
 # Larger tensors repeat a run of this many values. It is prime, so no two rows are alike.
 RUN = 4_194_301
 
@@ -40,6 +45,14 @@ def entries(table: Path) -> Iterator[Entry]:
                 yield name.format(**dict.fromkeys("LGABS", index)), dtype, json.loads(shape)
 
 
+def kept(table: Path, layers: int, published: int) -> Iterator[Entry]:
+    """Those of the first layers. Any layer past the published ones is a drafter's, and follows them."""
+    for name, dtype, shape in entries(table):
+        index = int(match[1]) if (match := re.search(r"layers\.(\d+)\.", name)) else 0
+        if not (layers <= index < published or name.endswith(HASH)):
+            yield name.replace(f"layers.{published}.", f"layers.{layers}."), dtype, shape
+
+
 def values(entry: Entry, shapes: dict[str, list[int]], group: int) -> torch.Tensor:
     """Matrices keep their input's variance, gains are near 1, and recurrent state decays slowly."""
     name, dtype, shape = entry
@@ -47,6 +60,11 @@ def values(entry: Entry, shapes: dict[str, list[int]], group: int) -> torch.Tens
     length = min(math.prod(shape), RUN)
     if dtype == "U32":
         return torch.randint(-(2**31), 2**31, (length,), dtype=torch.int32)
+    if dtype == "U8":
+        # Powers of two for MXFP4, whose codes have a deviation near 3.
+        return torch.full((length,), 127 - round(math.log2(3 * (32 * shape[-1]) ** 0.5)))
+    if last == "tid2eid":
+        return torch.randint(shapes[f"{module}.weight"][0], (length,))
     noise = torch.randn(length)
     if last in ("scales", "biases"):
         inputs = shape[-1] * group
@@ -61,17 +79,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for name in ("config", "list", "folder"):
         parser.add_argument(name, type=Path)
+    parser.add_argument("--layers", type=int, help="fewer than it has, to save disk and memory")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
-    (args.folder / "config.json").write_bytes(args.config.read_bytes())
+    (config, _), (_, whole) = (published_sizes.read(args.config, layers) for layers in (args.layers, None))
+    published_sizes.write(args.folder, config)
     write_tokenizer(args.folder)
 
-    tensors, header, end = list(entries(args.list)), {}, 0
+    published = whole.get("num_hidden_layers", 1 << 10)
+    tensors, header, end = list(kept(args.list, args.layers or published, published)), {}, 0
     for name, dtype, shape in tensors:
         start, end = end, end + math.prod(shape) * TYPES[dtype].itemsize
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     shapes = {name: shape for name, _, shape in tensors}
-    group = json.loads(args.config.read_text()).get("quantization", {}).get("group_size", 0)
+    group = config.get("quantization", {}).get("group_size", 0)
     torch.manual_seed(0)
     with (args.folder / "model.safetensors").open("wb") as file:
         text = json.dumps(header).encode()

@@ -225,6 +225,8 @@ template <u32 DIM, class Feed> struct Attention : Tile<DIM> {
         start_next_kernel();
         const Span* spans = section<Span>(args.pass, args.pass->spans_at);
         const u32 heads = args.state.heads, tasks = args.pass->spans * heads;
+        // Every row's list of pools may be empty.
+        if (tasks == 0) await_inputs();
         for (u32 task = blockIdx.x; task < tasks; task += gridDim.x) {
             attend_span(args, spans[task / heads], task % heads, task == blockIdx.x, memory);
         }

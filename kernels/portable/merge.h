@@ -56,7 +56,13 @@ KERNEL(merge_attention, MergeArgs, MERGE_THREADS) {
     Softmax running{NO_SCORE, 0.0f};
     Quad sum = {};
     merge_row(running, sum, args, args.partials, row, column);
-    if (args.later_pass) merge_row(running, sum, args, args.later_partials, rows_of(args.later_pass)[at.row], column);
+    if (args.later_pass) {
+        // Attention may have joined these already, so they are joined among themselves first.
+        Softmax later{NO_SCORE, 0.0f};
+        Quad later_sum = {};
+        merge_row(later, later_sum, args, args.later_partials, rows_of(args.later_pass)[at.row], column);
+        merge(running, sum, later, later_sum);
+    }
     if (args.sinks) merge(running, sum, Softmax{args.sinks[column >> args.head_shift], 1.0f}, Quad{});
     // Adding zero gives a zero sum one sign, however many empty partials it met.
     UNROLL for (u32 i = 0; i < 4; i++) sum.v[i] = sum.v[i] / running.mass + 0.0f;

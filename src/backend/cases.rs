@@ -117,6 +117,13 @@ pub fn check_braiding(backend: &dyn Backend, probe: Probe, tolerance: f32) -> Re
     trial.check_resuming(258)
 }
 
+/// Rows have their serial bits where their pools take three splits. A sum that is grouped another way changes one value
+/// of attention in thousands once it is rounded, so the heads are many and wide.
+pub fn check_long_lists(backend: &dyn Backend) -> Result<()> {
+    let probe = Probe { heads: 4, head_dim: 256, experts: None, ..every_braiding()[5] };
+    probe.load(backend, 560, 140)?.check_chunks(&[140])
+}
+
 /// Experts with each activation and each kind of format, one of them chosen by a table, and n-grams.
 pub fn everything_fetched() -> Vec<Probe> {
     let [gated, .., pooled, _] = every_braiding();

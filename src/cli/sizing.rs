@@ -17,8 +17,9 @@ use crate::program::PAGE_SLOTS;
 /// What the process holds beside the model: its code and threads, and a tokenizer that grows with the vocabulary.
 const PROCESS_BYTES: usize = 20 << 20;
 const BYTES_A_TOKEN: usize = 450;
-/// Unless a context was asked for, a pool of experts that is proposed leaves room for this much.
+/// A pool of experts that is proposed leaves room for this context, unless one was asked for, and for so many homes.
 const CONTEXT_BESIDE_POOL: usize = 32_768;
+const HOMES_BESIDE_POOL: usize = 4;
 
 /// A model with the flags that decide its size.
 #[derive(Clone, Copy)]
@@ -105,7 +106,7 @@ impl Sizing<'_> {
         }
         let Some((_, smallest)) = with_pool(least)? else { return Ok(None) };
         let pages = self.context.unwrap_or(window.min(CONTEXT_BESIDE_POOL)).div_ceil(PAGE_SLOTS);
-        let room = experts.start + free.saturating_sub(smallest.bytes(pages, 1));
+        let room = experts.start + free.saturating_sub(smallest.bytes(pages, HOMES_BESIDE_POOL));
         with_pool(Placement::round_down(room).max(least))
     }
 

@@ -265,8 +265,8 @@ fn check_rounds(backend: &dyn Backend) {
     }
     for name in BRAIDED {
         let (errors, anchor, (rejections, _)) = rounds(backend, name);
-        // Where two experts or two groups of keys all but tie, rounding may choose the other.
-        assert!(errors[errors.len() / 2] < 2e-2 && errors[errors.len() * 4 / 5] < 5e-2, "{name}");
+        // Where two experts or two groups of keys all but tie, in the target or the drafter, rounding may choose the other.
+        assert!(errors[errors.len() / 2] < 2e-2 && errors[errors.len() * 4 / 5] < 9e-2, "{name}");
         assert!(errors.len() > 20 && anchor > 64 && rejections > 2, "{name}");
     }
 }

@@ -5,8 +5,9 @@ use rayon::prelude::*;
 
 use super::*;
 use crate::backend::cases::{
-    check_braiding, check_fetched, check_mixture, check_rotated_loans, check_small_steps, check_storage, check_window,
-    every_braiding, every_kv_type, every_mamba, every_mixture, every_trellis, every_window, everything_fetched,
+    check_braiding, check_fetched, check_long_lists, check_mixture, check_rotated_loans, check_small_steps,
+    check_storage, check_window, every_braiding, every_kv_type, every_mamba, every_mixture, every_trellis,
+    every_window, everything_fetched,
 };
 use crate::backend::check::{Probe, sampling_settings};
 use crate::backend::containment::check_nan;
@@ -330,4 +331,10 @@ fn streams_and_sparse_attention_are_accurate_and_have_the_same_bits_in_any_compa
 #[ignore = "needs an NVIDIA GPU"]
 fn weights_on_disk_give_the_bits_of_resident_ones() {
     on_both_sets(everything_fetched(), |gpu, probe| check_fetched(gpu, probe));
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn pools_are_joined_in_one_order_by_attention_and_by_the_merge() {
+    both_sets().iter().for_each(|cuda| check_long_lists(cuda).unwrap());
 }

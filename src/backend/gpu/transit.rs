@@ -1,7 +1,7 @@
 //! `--ssd-experts` on a GPU: the way from a checkpoint to the slots of a [`Roster`].
 //!
 //! The host packs a few units into one half of its pinned memory while the device copies and multiplies those of the
-//! other half.
+//! other half. A stream that starts its launches only when they are waited for, as Metal's does, takes turns instead.
 
 use std::sync::Arc;
 

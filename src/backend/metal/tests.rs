@@ -9,8 +9,9 @@ use rayon::prelude::*;
 use super::*;
 use crate::backend::Precision;
 use crate::backend::cases::{
-    check_braiding, check_fetched, check_mixture, check_rotated_loans, check_small_steps, check_storage, check_window,
-    every_braiding, every_kv_type, every_mamba, every_mixture, every_trellis, every_window, everything_fetched,
+    check_braiding, check_fetched, check_long_lists, check_mixture, check_rotated_loans, check_small_steps,
+    check_storage, check_window, every_braiding, every_kv_type, every_mamba, every_mixture, every_trellis,
+    every_window, everything_fetched,
 };
 use crate::backend::check::{Probe, sampling_settings};
 use crate::backend::containment::check_nan;
@@ -293,4 +294,14 @@ fn streams_and_sparse_attention_are_accurate_and_have_the_same_bits_in_any_compa
 #[ignore = "needs a Mac, or clang for the stand-in"]
 fn weights_on_disk_give_the_bits_of_resident_ones() {
     on_each(everything_fetched(), |gpu, probe| check_fetched(gpu, probe));
+}
+
+/// On so small a GPU, attention joins the splits of a chunk's lists, and the merge those of one row.
+#[test]
+#[ignore = "needs a Mac, or clang for the stand-in"]
+fn pools_are_joined_in_one_order_by_attention_and_by_the_merge() {
+    check_long_lists(&Metal { warps: 9, ..unchecked() }).unwrap();
+    let regrouped = |source: String| source.replace("merge_row(later, later_sum,", "merge_row(running, sum,");
+    let faulty = Metal::compile(Driver::open(0).unwrap(), regrouped).unwrap();
+    assert!(format!("{:#}", check_long_lists(&Metal { warps: 9, ..faulty }).unwrap_err()).contains("differ"));
 }

@@ -17,14 +17,9 @@ const BLOCK: [usize; 2] = [Scaling::BLOCK; 2];
 pub struct Layers {
     /// The smallest first.
     pub formats: BTreeSet<Minifloat>,
-    /// The first that matches a module holds, and None leaves it unquantised.
-    rules: Vec<(Target, Option<Minifloat>)>,
-}
-
-#[derive(Debug)]
-enum Target {
-    Name(String),
-    Pattern(Regex),
+    /// The first rule that matches a module holds, and None leaves it unquantised. There may be thousands of names.
+    names: BTreeMap<String, Option<Minifloat>>,
+    patterns: Vec<(Regex, Option<Minifloat>)>,
 }
 
 impl Layers {
@@ -92,11 +87,12 @@ impl Layers {
         if module.contains("embed") {
             return None;
         }
-        let rule = self.rules.iter().find(|(target, _)| match target {
-            Target::Name(name) => name == module,
-            Target::Pattern(pattern) => pattern.is_match(module),
-        });
-        rule.map_or(self.formats.first().copied(), |&(_, format)| format)
+        self.rule(module).unwrap_or(self.formats.first().copied())
+    }
+
+    fn rule(&self, module: &str) -> Option<Option<Minifloat>> {
+        let matched = || self.patterns.iter().find(|(pattern, _)| pattern.is_match(module)).map(|&(_, format)| format);
+        self.names.get(module).copied().or_else(matched)
     }
 
     fn new(ignored: Option<Vec<String>>, targets: Vec<(Vec<String>, Minifloat)>) -> Result<Self> {
@@ -104,22 +100,27 @@ impl Layers {
         ensure!(!formats.is_empty(), "the quantization settings name no quantised weights");
         let packed = targets.into_iter().map(|(modules, format)| (modules, Some(format)));
         let lists = std::iter::once((ignored.unwrap_or_default(), None)).chain(packed);
-        let rules = lists.flat_map(|(modules, format)| modules.into_iter().map(move |it| (Target::new(it), format)));
-        Ok(Self { formats, rules: rules.collect() })
+        let mut layers = Self { formats, names: BTreeMap::new(), patterns: Vec::new() };
+        for (text, format) in lists.flat_map(|(modules, format)| modules.into_iter().map(move |it| (it, format))) {
+            match pattern(&text) {
+                Some(pattern) => layers.patterns.push((pattern, format)),
+                None if layers.rule(&text).is_none() => _ = layers.names.insert(text, format),
+                None => {}
+            }
+        }
+        Ok(layers)
     }
 }
 
-impl Target {
-    /// compressed-tensors marks a regular expression with `re:`, and ModelOpt has `*` for any text.
-    fn new(text: String) -> Self {
-        let pattern = match text.strip_prefix("re:") {
-            Some(pattern) => format!("^(?:{pattern})"),
-            None if text.contains('*') => format!("^{}$", regex::escape(&text).replace(r"\*", ".*")),
-            None => return Self::Name(text),
-        };
-        // One that only Python can read matches nothing, which costs an estimate some accuracy.
-        Regex::new(&pattern).map_or(Self::Name(text), Self::Pattern)
-    }
+/// compressed-tensors marks a regular expression with `re:`, and ModelOpt has `*` for any text. One that only Python can
+/// read counts as a name, which costs an estimate some accuracy.
+fn pattern(text: &str) -> Option<Regex> {
+    let pattern = match text.strip_prefix("re:") {
+        Some(pattern) => format!("^(?:{pattern})"),
+        None if text.contains('*') => format!("^{}$", regex::escape(text).replace(r"\*", ".*")),
+        None => return None,
+    };
+    Regex::new(&pattern).ok()
 }
 
 /// ModelOpt's, for a checkpoint or for one layer.

@@ -1,0 +1,24 @@
+"""Cuts a published config down, for the scripts that write checkpoints of real widths."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+Settings = dict[str, Any]
+# Each has an entry for every layer.
+LISTS = ("layer_types", "layers_block_type", "mlp_layer_types", "indexer_types", "compress_ratios")
+
+
+def read(config: Path, layers: int | None) -> tuple[Settings, Settings]:
+    """The config with only its first layers, and the part of it that describes the text model."""
+    whole = json.loads(config.read_text())
+    text = whole.get("text_config", whole)
+    if layers:
+        text |= {key: text[key][:layers] for key in LISTS if key in text} | {"num_hidden_layers": layers}
+        linear = text.get("linear_attn_config", {})
+        linear |= {key: [at for at in value if at < layers] for key, value in linear.items() if key.endswith("_layers")}
+    return whole, text
+
+
+def write(folder: Path, config: Settings) -> None:
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
