@@ -79,3 +79,17 @@ fn a_flag_that_a_model_has_no_use_for_is_named() {
         );
     }
 }
+
+#[test]
+fn a_file_that_is_rewritten_while_it_serves_stops_the_server() {
+    let model = changed("qwen4_exp", "/model_type", json!("qwen4_exp"));
+    for file in ["tokenizer.json", "tokenizer_config.json", "model.safetensors"] {
+        std::fs::copy(format!("{}/{file}", fixture("qwen4_exp")), model.path().join(file)).unwrap();
+    }
+    let mut server = Server::spawn(tensorfold(&["serve", "--ple-on-ssd", "--context", "64"]).arg(model.path()));
+    server.complete(json!({"max_tokens": 2}));
+    let weights = std::fs::File::options().write(true).open(model.path().join("model.safetensors")).unwrap();
+    weights.set_modified(std::time::UNIX_EPOCH).unwrap();
+    assert_eq!(server.post("completions", "", json!({"prompt": "again", "max_tokens": 2})).0, 500);
+    assert!(server.log().contains("has changed since the model loaded"));
+}

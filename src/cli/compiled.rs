@@ -67,9 +67,9 @@ impl Compiled {
 
     /// Weights and scratch, with the window pages that a pass takes.
     pub fn fixed_bytes(&self, backend: &dyn Backend, capacity: Capacity) -> Result<usize> {
-        let Self { program, weights, .. } = self;
+        let program = &self.program;
         let passing = program.window_pages(0, capacity.rows) * program.page_bytes_in(Store::Windows);
-        Ok(program.weight_bytes(weights.as_ref())? + backend.scratch_bytes(program, capacity) + passing)
+        Ok(self.weight_bytes()? + backend.scratch_bytes(program, capacity) + passing)
     }
 
     pub fn budget(&self, backend: &dyn Backend, capacity: Capacity) -> Result<Budget> {
@@ -81,6 +81,11 @@ impl Compiled {
             sequence,
             spare: None,
         })
+    }
+
+    /// On the device.
+    pub fn weight_bytes(&self) -> Result<usize> {
+        self.program.weight_bytes(self.weights.as_ref())
     }
 
     /// What the host keeps of n-gram tables.

@@ -105,7 +105,7 @@ impl ModelArgs {
 
         let start = |drafter| self.start(sizing, &target, drafter, disk.clone());
         let Started { engine, drafts, cache, sequences } = match start(drafter.as_ref()) {
-            Err(error) if drafter.is_some() && !self.drafts.is_named() => {
+            Err(error) if drafter.is_some() && !self.drafts.is_named() && sizing.fit(&target, None).is_ok() => {
                 eprintln!("With its drafter, {error:#}. Trying without it.");
                 start(None)?
             }
@@ -185,9 +185,9 @@ impl ModelArgs {
 
 /// A GPU's round takes under a second. One slow core may need minutes for each GB of weights, or for a long context,
 /// and a slow disk some seconds for each GB of experts.
-fn longest_round(backend: &dyn Backend, Compiled { program, weights, .. }: &Compiled) -> Result<Duration> {
+fn longest_round(backend: &dyn Backend, target @ Compiled { program, weights, .. }: &Compiled) -> Result<Duration> {
     let is_fetched = program.held(weights.as_ref())?.iter().any(Option::is_some);
     let fetched = if is_fetched { program.expert_bytes(weights.as_ref())?.end >> 30 } else { 0 };
-    let gib = (program.weight_bytes(weights.as_ref())? >> 30) + fetched;
+    let gib = (target.weight_bytes()? >> 30) + fetched;
     Ok(Duration::from_mins(if backend.shares_host_memory() { 10 + 4 * gib } else { 2 + fetched / 4 } as u64))
 }

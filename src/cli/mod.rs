@@ -21,6 +21,7 @@ mod serve;
 mod sharing;
 mod sizing;
 mod verify;
+mod ways;
 
 use std::process::ExitCode;
 

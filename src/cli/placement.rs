@@ -12,7 +12,7 @@ use crate::program::{Op, Program};
 
 #[derive(clap::Args, Clone, Copy, Debug, Default, PartialEq)]
 pub struct Placement {
-    /// Keep only this much of the routed experts on the device, and read the rest as it is needed; changes no reply
+    /// Keep only this much of the model's routed experts on the device, and read the rest as needed; changes no reply
     #[arg(long, value_name = "GIB", value_parser = bytes)]
     pub ssd_experts: Option<u64>,
     /// Read the rows of n-gram tables from disk as they are needed; changes no reply
@@ -24,8 +24,10 @@ impl Placement {
     /// The same model, with its weights placed so, wherever they were.
     pub fn apply(self, model: &Compiled) -> Result<Compiled> {
         let source = model.weights.on_disk().map_or(&model.weights, |disk| &disk.source).clone();
-        let (expert_pool, least) =
-            (self.ssd_experts.map(|bytes| bytes as usize), model.program.expert_bytes(source.as_ref())?.start);
+        let (expert_pool, least) = (
+            self.ssd_experts.map(|bytes| bytes as usize),
+            self.ssd_experts.map_or(Ok(0..0), |_| model.program.expert_bytes(source.as_ref()))?.start,
+        );
         ensure!(
             expert_pool.is_none_or(|pool| pool >= least),
             "--ssd-experts must be at least {}, which holds one expert of each layer",

@@ -5,11 +5,10 @@ use std::io::{self, Write};
 use anyhow::Result;
 use indicatif::DecimalBytes;
 
-use super::compiled::Compiled;
-use super::drafts::Prepared;
 use super::load::ModelArgs;
 use super::sharing::bytes;
 use super::sizing::Sizing;
+use super::ways::{Choice, Ways};
 use crate::backend::Precision;
 use crate::backend::allowance::{Allowance, GIB};
 use crate::backend::cpu::Cpu;
@@ -35,15 +34,6 @@ pub struct Plan {
     model: ModelArgs,
 }
 
-/// One way to serve the model: the flags that choose it beyond those that were given, and what it takes.
-type Way = (Vec<String>, Budget);
-
-/// The model as the flags have it.
-struct Subject {
-    target: Compiled,
-    drafter: Option<Prepared>,
-}
-
 impl Plan {
     pub fn run(mut self) -> Result<()> {
         if self.memory_gb.is_empty() && self.ram.is_empty() && self.vram.is_empty() {
@@ -51,12 +41,12 @@ impl Plan {
         }
         let (backend, described) = self.model.open()?;
         let sizing = self.model.sizing(backend.as_ref(), &described);
-        let subject = Subject { target: sizing.outline(None)?, drafter: self.model.drafts.outline(sizing)? };
+        let (target, drafter) = (sizing.outline(None)?, self.model.drafts.outline(sizing)?);
         let (usual, on_host) = (Allowance::default(), backend.shares_host_memory());
         let cpu = (!on_host).then(|| Cpu::new(Cpu::default_threads(), Precision::Auto)).transpose()?;
         let in_ram = cpu.as_ref().map_or(sizing, |cpu| Sizing { backend: cpu, counts_tables: true, ..sizing });
         let on_gpu = Sizing { counts_tables: false, ..sizing };
-        let Budget { free, fixed, page, sequence, .. } = on_gpu.budget(&subject.target, subject.drafter.as_ref())?;
+        let Budget { free, fixed, page, sequence, .. } = on_gpu.budget(&target, drafter.as_ref())?;
 
         let sized = |sizes: &[u64], what: &str, free: &dyn Fn(usize) -> usize| {
             let gib = |bytes: u64| (bytes as f64 / GIB as f64 * 1e3).round() / 1e3;
@@ -66,18 +56,22 @@ impl Plan {
         let ram =
             sized(&self.ram, "RAM", &|size| if on_host { backend.share_of_host(size) } else { usual.of_host(size) });
         let mut rows = vec![HEADINGS.map(String::from).to_vec()];
+        let gpus = sized(&self.vram, "GPU", &|size| usual.of_gpu(size));
         for (sizing, machines) in
-            [(sizing, here), (in_ram, ram), (on_gpu, sized(&self.vram, "GPU", &|size| usual.of_gpu(size)))]
+            [(sizing, here), (in_ram, ram), (on_gpu, gpus)].into_iter().filter(|(_, machines)| !machines.is_empty())
         {
-            rows.extend(subject.rows(sizing, machines)?);
+            let ways = Ways::new(sizing, drafter.as_ref())?;
+            for (name, free) in machines {
+                rows.push(row(name, free, ways.within(free)?));
+            }
         }
 
-        let Subject { target, drafter } = subject;
-        let weights = target.program.weight_bytes(target.weights.as_ref())?;
-        let drafts = drafter.as_ref().map(|it| it.compiled.program.weight_bytes(it.compiled.weights.as_ref()));
+        let (weights, drafts) = (target.weight_bytes()?, drafter.as_ref().map(|it| it.compiled.weight_bytes()));
         let drafts = drafts.transpose()?.unwrap_or(0);
         let tables = Some(target.table_bytes()?).filter(|&bytes| bytes > 0);
-        let tables = tables.map(|bytes| ("Tables", format!("{} of n-grams, in the host's memory", size(bytes))));
+        let tables = tables.map(|bytes| {
+            ("Tables", format!("{} of n-grams, in the host's memory beside any GPU, unless --ple-on-ssd", size(bytes)))
+        });
         let model = [
             ("Model", described.name.clone()),
             ("Device", backend.device()),
@@ -96,46 +90,16 @@ impl Plan {
         if on_host && !self.vram.is_empty() {
             text += "The rows for GPUs take this device's workspace for theirs.\n";
         }
+        if !described.checkpoint.has_weights()? {
+            text += "Until the weights are here, sizes come from the config, and leave out any drafter among them.\n";
+        }
         Ok(io::stdout().write_all(text.as_bytes())?)
     }
 }
 
-impl Subject {
-    /// One for each machine, given with its free bytes. Weights stay on disk only where no other way fits.
-    fn rows(&self, sizing: Sizing, machines: Vec<(String, usize)>) -> Result<Vec<Vec<String>>> {
-        let (window, ways) = (sizing.window()?, if machines.is_empty() { Vec::new() } else { self.ways(sizing)? });
-        let rows = machines.into_iter().map(|(name, free)| {
-            let fitted = |(flags, budget): Way| {
-                Some((flags, budget, Budget { free, ..budget }.fit(sizing.context, window).ok()?))
-            };
-            let fitting = match ways.iter().cloned().find_map(fitted) {
-                None => sizing.placement_within(free, &self.target, self.drafter.as_ref())?.and_then(fitted),
-                resident => resident,
-            };
-            Ok(row(name, free, fitting))
-        });
-        rows.collect()
-    }
-
-    /// From the way that was asked for to the smallest.
-    fn ways(&self, sizing: Sizing) -> Result<Vec<Way>> {
-        let mut ways = Vec::new();
-        for bits in [None].into_iter().chain(sizing.narrower_bits().map(Some)) {
-            let (target, mut flags) =
-                (sizing.outline(bits)?, Vec::from_iter(bits.map(|bits| format!("--quantize {bits}"))));
-            ways.push((flags.clone(), sizing.budget(&target, self.drafter.as_ref())?));
-            if self.drafter.is_some() {
-                flags.push("--drafter none".into());
-                ways.push((flags, sizing.budget(&target, None)?));
-            }
-        }
-        Ok(ways)
-    }
-}
-
-fn row(name: String, free: usize, fitting: Option<(Vec<String>, Budget, Fit)>) -> Vec<String> {
+fn row(name: String, free: usize, fitting: Option<Choice>) -> Vec<String> {
     let cells = match fitting {
-        Some((flags, budget, Fit { context, pages, sequences })) => {
+        Some(Choice { flags, budget, fit: Fit { context, pages, sequences } }) => {
             let context_pages = context.div_ceil(PAGE_SLOTS);
             let (one, peak) = (budget.bytes(context_pages, 1), budget.bytes(pages, sequences));
             let at_once = (pages / context_pages).min(sequences);

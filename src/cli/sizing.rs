@@ -1,25 +1,21 @@
 //! What a model and its drafter take of a device's memory, which needs no weights, and what helps when it is too much.
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Error, Result, anyhow, ensure};
 use indicatif::DecimalBytes;
 
 use super::compiled::Compiled;
 use super::device::DeviceArgs;
 use super::drafts::Prepared;
 use super::fetch::Described;
-use super::placement::Placement;
+use super::ways::Ways;
 use crate::backend::Backend;
 use crate::backend::allowance::host_memory;
 use crate::checkpoint::Format;
 use crate::engine::{Budget, Fit, Shortfall};
-use crate::program::PAGE_SLOTS;
 
 /// What the process holds beside the model: its code and threads, and a tokenizer that grows with the vocabulary.
 const PROCESS_BYTES: usize = 20 << 20;
 const BYTES_A_TOKEN: usize = 450;
-/// A pool of experts that is proposed leaves room for this context, unless one was asked for, and for so many homes.
-const CONTEXT_BESIDE_POOL: usize = 32_768;
-const HOMES_BESIDE_POOL: usize = 4;
 
 /// A model with the flags that decide its size.
 #[derive(Clone, Copy)]
@@ -77,37 +73,8 @@ impl Sizing<'_> {
         let budget = self.budget(target, drafter)?;
         match budget.fit(self.context, self.window()?) {
             Ok(fit) => Ok((budget, fit)),
-            Err(shortfall) => {
-                let on_disk = self.placement_within(budget.free, target, drafter)?.map(|(flags, _)| flags.join(" "));
-                Err(self.explain(shortfall, budget.free, drafter.is_some(), on_disk))
-            }
+            Err(shortfall) => Err(self.explain(shortfall, budget.free, drafter)?),
         }
-    }
-
-    /// The further flags that leave least on disk and still fit in `free` bytes, if any do, and the budget under them.
-    pub fn placement_within(
-        &self,
-        free: usize,
-        target: &Compiled,
-        drafter: Option<&Prepared>,
-    ) -> Result<Option<(Vec<String>, Budget)>> {
-        let (given, window) = (self.device.placement, self.window()?);
-        let fitting = |placement: Placement| {
-            let budget = Budget { free, ..self.budget(&placement.apply(target)?, drafter)? };
-            anyhow::Ok(budget.fit(self.context, window).is_ok().then(|| (placement.flags_beyond(given), budget)))
-        };
-        let tables =
-            Placement { ple_on_ssd: given.ple_on_ssd || self.counts_tables && target.program.table.is_some(), ..given };
-        let experts = target.program.expert_bytes(target.weights.as_ref())?;
-        let with_pool = |bytes| fitting(Placement { ssd_experts: Some(bytes), ..tables });
-        let (least, resident) = (Placement::round_up(experts.start), fitting(tables)?);
-        if resident.is_some() || experts.is_empty() {
-            return Ok(resident);
-        }
-        let Some((_, smallest)) = with_pool(least)? else { return Ok(None) };
-        let pages = self.context.unwrap_or(window.min(CONTEXT_BESIDE_POOL)).div_ceil(PAGE_SLOTS);
-        let room = experts.start + free.saturating_sub(smallest.bytes(pages, HOMES_BESIDE_POOL));
-        with_pool(Placement::round_down(room).max(least))
     }
 
     /// The widths that `--quantize` could narrow the weights to, widest first.
@@ -120,29 +87,38 @@ impl Sizing<'_> {
         &self,
         Shortfall { context, needed, largest }: Shortfall,
         free: usize,
-        drafter: bool,
-        on_disk: Option<String>,
-    ) -> anyhow::Error {
+        drafter: Option<&Prepared>,
+    ) -> Result<Error> {
         let variable = match self.backend.shares_host_memory() {
             true => "TENSORFOLD_MEMORY_LIMIT_GB",
             false => "TENSORFOLD_MEMORY_RESERVE_GIB",
         };
-        let remedies = [
-            (largest > 0).then(|| format!("--context {largest}")),
-            (largest > 0 && self.described.program().states.iter().any(|state| !state.stored.is_packed()))
+        // Where the weights fit, each of these makes room for more context.
+        let gains = [
+            Some(format!("--context {largest}")),
+            self.described
+                .program()
+                .states
+                .iter()
+                .any(|state| !state.stored.is_packed())
                 .then(|| "--kv-dtype int8".to_owned()),
-            on_disk,
             self.narrower_bits().last().map(|bits| format!("--quantize {bits}")),
-            drafter.then(|| "--drafter none".to_owned()),
-            self.backend.wires_host_memory().then(|| "--backend cpu".to_owned()),
-            Some("a smaller model".to_owned()),
+            drafter.map(|_| "--drafter none".to_owned()),
         ];
-        let remedies: Vec<String> = remedies.into_iter().flatten().collect();
+        let mut remedies = Vec::from_iter(gains.into_iter().flatten().filter(|_| largest > 0));
+        let mut found = Ways::new(*self, drafter)?.within(free)?.map(|choice| choice.flags.join(" "));
+        if found.is_none() && largest == 0 && self.context.is_some() {
+            let shorter = Ways::new(Self { context: None, ..*self }, drafter)?.within(free)?;
+            found = shorter.map(|choice| [vec!["--context 0".to_owned()], choice.flags].concat().join(" "));
+        }
+        remedies.extend(found.filter(|found| !remedies.contains(found)));
+        remedies.extend(self.backend.wires_host_memory().then(|| "--backend cpu".to_owned()));
+        remedies.push("a smaller model".to_owned());
         let [needed, free] = [needed, free].map(|bytes| DecimalBytes(bytes as u64));
-        anyhow!(
+        Ok(anyhow!(
             "a context of {context} tokens needs {needed} with the weights, and {free} is free. Try {}. {variable} \
              changes what counts as free, and `tensorfold plan` shows what fits",
             remedies.join(", or ")
-        )
+        ))
     }
 }

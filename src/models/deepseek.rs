@@ -105,6 +105,11 @@ impl DeepSeek {
         ] {
             check_size(name, value, multiple, most)?;
         }
+        ensure!(
+            settings.compress_rope_theta >= 1.0,
+            "compress_rope_theta is {}, under 1",
+            settings.compress_rope_theta
+        );
         Ok(Self { braided, settings })
     }
 

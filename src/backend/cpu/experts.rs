@@ -12,7 +12,7 @@ use super::rowwise;
 use super::weights::{ExpertPool, Packed};
 use crate::backend::roster::{Placed, Wave};
 use crate::checkpoint::{Shape, Trellis};
-use crate::program::{Basis, Batch, Experts, Gating, MatrixId};
+use crate::program::{Basis, Batch, Experts, Gating, Held, MatrixId};
 use crate::sampling::math::exp;
 
 /// One choice of one row.
@@ -151,11 +151,16 @@ fn with_panels(
     let (slots, ExpertPool { roster, memory }) = (pool.roster.slots(), &mut *pool);
     roster.serve(units, |Wave { placed, fetched_from }| {
         if let Some(source) = fetched_from {
-            memory.par_chunks_mut(layout.bytes()).take(slots).enumerate().try_for_each(|(slot, panels)| {
-                let Some(new) = placed.iter().find(|placed| placed.slot == slot) else { return Ok(()) };
-                panels.fill(0);
-                source.read(new.unit).map(|parts| layout.pack(panels, &parts[0], 0))
-            })?;
+            let slots = memory.chunks_mut(layout.bytes()).take(slots).enumerate();
+            let mut fills = Vec::from_iter(
+                slots.filter_map(|(slot, panels)| Some((placed.iter().find(|it| it.slot == slot)?.unit, panels))),
+            );
+            for fills in fills.chunks_mut(Held::IN_TRANSIT) {
+                fills.par_iter_mut().try_for_each(|(unit, panels)| {
+                    panels.fill(0);
+                    source.read(*unit).map(|parts| layout.pack(panels, &parts[0], 0))
+                })?;
+            }
         }
         work(placed, memory);
         Ok(())

@@ -106,7 +106,8 @@ fn values_are_held_to_their_schemas() {
         (json!({"type": "integer", "minimum": 5}), json!(5), json!(4)),
         (json!({"type": "array", "items": string}), json!([markup]), json!([1])),
     ] {
-        let spellings: [(Chat, fn(&Value) -> String); 2] = [
+        type Spell = fn(&Value) -> String;
+        let spellings: [(Chat, Spell); 2] = [
             (glm(), |value| glm_call("f", &[("x", &bare(value))])),
             (deepseek(), |value| dsml_call("f", &[("x", value.is_string(), &bare(value))])),
         ];

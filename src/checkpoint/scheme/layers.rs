@@ -92,7 +92,7 @@ impl Layers {
 
     fn rule(&self, module: &str) -> Option<Option<Minifloat>> {
         let matched = || self.patterns.iter().find(|(pattern, _)| pattern.is_match(module)).map(|&(_, format)| format);
-        self.names.get(module).copied().or_else(matched)
+        self.names.get(within_model(module)).copied().or_else(matched)
     }
 
     fn new(ignored: Option<Vec<String>>, targets: Vec<(Vec<String>, Minifloat)>) -> Result<Self> {
@@ -104,12 +104,17 @@ impl Layers {
         for (text, format) in lists.flat_map(|(modules, format)| modules.into_iter().map(move |it| (it, format))) {
             match pattern(&text) {
                 Some(pattern) => layers.patterns.push((pattern, format)),
-                None if layers.rule(&text).is_none() => _ = layers.names.insert(text, format),
+                None if layers.rule(&text).is_none() => _ = layers.names.insert(within_model(&text).to_owned(), format),
                 None => {}
             }
         }
         Ok(layers)
     }
+}
+
+/// Some configs name a model's layers without the `language_model` that they lie in.
+fn within_model(module: &str) -> &str {
+    ["model.language_model.", "model."].into_iter().find_map(|parent| module.strip_prefix(parent)).unwrap_or(module)
 }
 
 /// compressed-tensors marks a regular expression with `re:`, and ModelOpt has `*` for any text. One that only Python can

@@ -11,6 +11,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::{DType, Device};
@@ -28,12 +29,19 @@ const BY_OUTPUT: [&str; 8] =
 
 /// Matrices borrow from the mapping, so nothing is read before a backend asks for it.
 pub struct Stored {
-    files: Vec<(File, Mmap)>,
+    files: Vec<Mapped>,
     tensors: HashMap<String, Tensor>,
     /// None where no config describes the formats, which the tensors then tell.
     scheme: Option<Scheme>,
     /// The bytes of matrices that have been read since the mappings' pages were last released.
     lent: AtomicUsize,
+}
+
+struct Mapped {
+    file: File,
+    map: Mmap,
+    /// When it had last been written, as it was opened.
+    modified: SystemTime,
 }
 
 struct Tensor {
@@ -97,7 +105,7 @@ impl Stored {
             let tensor = Tensor { dtype: info.dtype, shape: info.shape.clone(), file: self.files.len(), bytes };
             self.tensors.insert(name, tensor);
         }
-        self.files.push((file, map));
+        self.files.push(Mapped { modified: file.metadata()?.modified()?, file, map });
         Ok(())
     }
 
@@ -166,7 +174,7 @@ impl Stored {
             return;
         }
         self.lent.store(bytes, Ordering::Relaxed);
-        for (_, map) in &self.files {
+        for Mapped { map, .. } in &self.files {
             // SAFETY: the mapping is shared and never written, so a page that is read again has the same bytes.
             unsafe { map.unchecked_advise(UncheckedAdvice::DontNeed) }.ok();
         }
@@ -175,18 +183,22 @@ impl Stored {
     /// A tensor's bytes, once its type and shape have been checked.
     fn bytes(&self, name: &str) -> &[u8] {
         let tensor = &self.tensors[name];
-        &self.files[tensor.file].1[tensor.bytes.clone()]
+        &self.files[tensor.file].map[tensor.bytes.clone()]
     }
 
     /// Those of some of its `count` rows.
     fn row_bytes(&self, name: &str, count: usize, reading: &Reading) -> Result<Cow<'_, [u8]>> {
         let tensor = &self.tensors[name];
-        let ((file, map), range) = (&self.files[tensor.file], tensor.rows(count, &reading.outputs));
+        let (Mapped { file, map, modified }, range) = (&self.files[tensor.file], tensor.rows(count, &reading.outputs));
         if !reading.copies {
             return Ok(map[range].into());
         }
         let mut bytes = vec![0; range.len()];
         file.read_exact_at(&mut bytes, range.start as u64).with_context(|| format!("cannot read {name} from disk"))?;
+        ensure!(
+            file.metadata()?.modified()? == *modified,
+            "the file that holds {name} has changed since the model loaded"
+        );
         Ok(bytes.into())
     }
 
@@ -267,7 +279,7 @@ impl Weights for Stored {
     fn prefetch(&self, module: &str, shape: Shape, outputs: Range<usize>) {
         for tensor in BY_OUTPUT.iter().filter_map(|part| self.tensors.get(&format!("{module}{part}"))) {
             let range = tensor.rows(shape.outputs, &outputs);
-            self.files[tensor.file].1.advise_range(Advice::WillNeed, range.start, range.len()).ok();
+            self.files[tensor.file].map.advise_range(Advice::WillNeed, range.start, range.len()).ok();
         }
     }
 

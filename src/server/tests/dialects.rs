@@ -78,7 +78,7 @@ fn tool_loops() -> [(&'static str, Value); 3] {
         ],
     });
     let messages = json!({
-        "max_tokens": 100,
+        "max_tokens": 300,
         "system": "Be brief.",
         "thinking": {"type": "adaptive"},
         "output_config": {"effort": "low"},
@@ -168,7 +168,7 @@ fn the_calls_of_glm_and_deepseek_are_read_in_every_dialect() {
         });
         let server = Server::start(Served { chat, ..served(engine) });
         for ((path, request), places) in tool_loops().into_iter().zip(REASONING_AND_ARGUMENTS) {
-            let reply = server.post(path, with(request, json!({"max_tokens": 300})));
+            let reply = server.post(path, request);
             assert_eq!(reasoning_and_arguments(&reply, places), json!(["More.", {"depth": 3}]), "{path}");
         }
     }
