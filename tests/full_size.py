@@ -20,8 +20,6 @@ from checkpoints import write_tokenizer
 Entry = tuple[str, str, list[int]]
 TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "U32": torch.int32}
 TYPES |= {"U8": torch.uint8, "I64": torch.int64}
-# Without these, the loader makes up a hash of n-grams that fits the table.
-HASH = ("layer_multipliers", "ngram_heads_offsets", "ngram_heads_vocab_sizes")
 # Larger tensors repeat a run of this many values. It is prime, so no two rows are alike.
 RUN = 4_194_301
 
@@ -49,7 +47,7 @@ def kept(table: Path, layers: int, published: int) -> Iterator[Entry]:
     """Those of the first layers. Any layer past the published ones is a drafter's, and follows them."""
     for name, dtype, shape in entries(table):
         index = int(match[1]) if (match := re.search(r"layers\.(\d+)\.", name)) else 0
-        if not (layers <= index < published or name.endswith(HASH)):
+        if not layers <= index < published:
             yield name.replace(f"layers.{published}.", f"layers.{layers}."), dtype, shape
 
 
@@ -65,6 +63,11 @@ def values(entry: Entry, shapes: dict[str, list[int]], group: int) -> torch.Tens
         return torch.full((length,), 127 - round(math.log2(3 * (32 * shape[-1]) ** 0.5)))
     if last == "tid2eid":
         return torch.randint(shapes[f"{module}.weight"][0], (length,))
+    if last == "layer_multipliers":
+        return torch.randint(2**44, (length,))
+    if last.startswith("ngram_heads_"):
+        rows = sum(own[0] for key, own in shapes.items() if ".ngram_embedding." in key and key.endswith("weight"))
+        return (torch.arange(length) if last.endswith("offsets") else torch.ones(length).long()) * (rows // length)
     noise = torch.randn(length)
     if last in ("scales", "biases"):
         inputs = shape[-1] * group

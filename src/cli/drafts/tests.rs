@@ -14,7 +14,8 @@ const PROMPTS: [&str; 3] = ["tkgnkuh jxfddcu ", "azgbr wyvxy vnngfrv ", "oatib "
 const TOKENS: usize = 80;
 
 /// One of each kind.
-const DRAFTERS: [Option<&str>; 3] = [None, Some("trained-dflash2"), Some("gemma4_text-assistant")];
+const DRAFTERS: [Option<&str>; 4] =
+    [None, Some("trained-dflash2"), Some("trained-dspark"), Some("gemma4_text-assistant")];
 
 /// `drafter` is a fixture whose name starts with its target's, or else the trained target's own head.
 fn start(backend: &dyn Backend, drafter: Option<&str>, bounds: Bounds) -> Listening {
