@@ -36,7 +36,9 @@ def main() -> None:
     table, head = (mx.array(module.weight.numpy()) for module in (target.model.embed_tokens, target.lm_head))
 
     size, mask, rank = (SETTINGS[f"dspark_{key}"] for key in ("block_size", "noise_token_id", "markov_rank"))
-    config = DeepseekV4DsparkConfig(text_config=fresh(SETTINGS), n_mtp_layers=1, target_layer_ids=TAPS, markov_rank=rank)
+    config = DeepseekV4DsparkConfig(
+        text_config=fresh(SETTINGS), n_mtp_layers=1, target_layer_ids=TAPS, markov_rank=rank
+    )
     drafter = DeepseekV4DsparkDraftModel(config)
     drafter.bind(SimpleNamespace(embed_tokens=lambda tokens: table[tokens], lm_head=lambda x: x @ head.T))
 

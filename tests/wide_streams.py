@@ -75,7 +75,9 @@ def main() -> None:
     args = parser.parse_args()
     model_class, config = shortened(args.config, args.layers, args.experts)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        model = randomise(model_class(model_class.config_class.from_dict(deepcopy(config))).float().requires_grad_(False))
+        model = randomise(
+            model_class(model_class.config_class.from_dict(deepcopy(config))).float().requires_grad_(False)
+        )
     tokens = torch.randint(VOCABULARY, (TOKENS,)).tolist()
     logits = logits_of(model, tokens)
     # The config that this writes has other keys than the published one.
