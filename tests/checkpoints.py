@@ -9,6 +9,7 @@ Each folder gets an expected.safetensors, with `tokens` and their `logits`, for 
 import argparse
 import json
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,14 @@ def write_expected(folder: Path, tokens: list[int], weights: dict[str, torch.Ten
 
 def save_expected(folder: Path, tokens: list[int], logits: torch.Tensor) -> None:
     save_file({"tokens": torch.tensor(tokens, dtype=torch.int32), "logits": logits}, folder / "expected.safetensors")
+
+
+def add_yardstick(folder: Path, model: Any, logits_of: Callable[[], torch.Tensor]) -> None:
+    """Adds what the model gives in bfloat16 to the expected logits. Buffers, such as RoPE's, stay in float32."""
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16() if weight.is_floating_point() else weight.data
+    path = folder / "expected.safetensors"
+    save_file({name: it.clone() for name, it in load_file(path).items()} | {"bfloat16": logits_of().float()}, path)
 
 
 def byte_tokenizer() -> Tokenizer:

@@ -2,7 +2,8 @@
 
     python tests/full_size.py CONFIG LIST DIR [--layers N]    # needs torch and tokenizers
 
-LIST is a table of tensors in either form that src/models/published.rs reads. The tokenizer has a token for each byte.
+LIST is a table of tensors in either form that src/models/published.rs reads. The tokenizer has a token for each byte,
+and a made-up word for every other id.
 """
 
 import argparse
@@ -78,6 +79,14 @@ def values(entry: Entry, shapes: dict[str, list[int]], group: int) -> torch.Tens
     return {"signs": noise.sign(), "A_log": noise - 3}.get(last, noise / 8 + ("bias" not in last))
 
 
+def fill_vocabulary(folder: Path, size: int) -> None:
+    """Otherwise a random reply would have no text to stream."""
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary |= {f"Ġw{token}": token for token in range(len(vocabulary), size)}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for name in ("config", "list", "folder"):
@@ -88,6 +97,7 @@ def main() -> None:
     (config, _), (_, whole) = (published_sizes.read(args.config, layers) for layers in (args.layers, None))
     published_sizes.write(args.folder, config)
     write_tokenizer(args.folder)
+    fill_vocabulary(args.folder, whole.get("vocab_size", 0))
 
     published = whole.get("num_hidden_layers", 1 << 10)
     tensors, header, end = list(kept(args.list, args.layers or published, published)), {}, 0

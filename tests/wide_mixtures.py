@@ -1,4 +1,5 @@
-"""Writes a few random layers of a published model with experts, and the logits of transformers in float32.
+"""Writes a few random layers of a published model with experts, and the logits of transformers in float32 and
+in bfloat16.
 
     python tests/wide_mixtures.py CONFIG DIR [--layers 8] [--experts N]    # needs only torch and transformers
 
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from checkpoints import save_expected, write_tokenizer
+from checkpoints import add_yardstick, save_expected, write_tokenizer
 from hybrid_checkpoints import write
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -59,13 +60,20 @@ def main() -> None:
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = randomise(AutoModelForCausalLM.from_config(config, dtype=torch.float32).requires_grad_(False))
     tokens = torch.randint(VOCABULARY, (TOKENS,)).tolist()
-    if config.model_type != "nemotron_h":
-        return write(args.folder, model, tokens)
-    # Only this way of saving gives its published names.
-    logits = model(torch.tensor([tokens], device=model.device), use_cache=False).logits[0]
-    model.bfloat16().save_pretrained(args.folder)
-    write_tokenizer(args.folder)
-    save_expected(args.folder, tokens, logits)
+
+    def logits() -> torch.Tensor:
+        return model(torch.tensor([tokens], device=model.device), use_cache=False).logits[0]
+
+    if config.model_type == "nemotron_h":
+        args.folder.mkdir(parents=True, exist_ok=True)
+        write_tokenizer(args.folder)
+        save_expected(args.folder, tokens, logits())
+        add_yardstick(args.folder, model, logits)
+        # Only this way of saving gives its published names.
+        model.bfloat16().save_pretrained(args.folder)
+    else:
+        write(args.folder, model, tokens)
+        add_yardstick(args.folder, model, logits)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
-"""Writes the first random layers of a published model with four streams, and the logits of transformers in float32.
+"""Writes the first random layers of a published model with four streams, and the logits of transformers in float32
+and in bfloat16.
 
     python tests/wide_streams.py CONFIG DIR [--layers 8] [--experts N]    # needs only torch and transformers
 
@@ -14,7 +15,7 @@ from typing import Any
 import published_sizes
 import torch
 import transformers
-from checkpoints import save_expected, write_tokenizer
+from checkpoints import add_yardstick, save_expected, write_tokenizer
 from safetensors.torch import load_file, save_file
 
 VOCABULARY = 32000
@@ -79,14 +80,15 @@ def main() -> None:
             model_class(model_class.config_class.from_dict(deepcopy(config))).float().requires_grad_(False)
         )
     tokens = torch.randint(VOCABULARY, (TOKENS,)).tolist()
-    logits = logits_of(model, tokens)
+    args.folder.mkdir(parents=True, exist_ok=True)
+    save_expected(args.folder, tokens, logits_of(model, tokens))
+    add_yardstick(args.folder, model, lambda: logits_of(model, tokens))
     # The config that this writes has other keys than the published one.
     model.bfloat16().save_pretrained(args.folder, max_shard_size="1000GB")
     if config["model_type"] == "deepseek_v4":
         restore_names(args.folder / "model.safetensors")
     published_sizes.write(args.folder, config)
     write_tokenizer(args.folder)
-    save_expected(args.folder, tokens, logits)
 
 
 if __name__ == "__main__":
