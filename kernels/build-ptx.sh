@@ -40,14 +40,21 @@ generate() {
 }
 export -f generate
 
-for arch in sm_80 sm_90a; do
-    for module in portable attention packed braided; do
-        echo "$arch $module $module"
+modules() {
+    for arch in sm_80 sm_90a; do
+        for module in portable attention packed braided; do
+            echo "$arch $module $module"
+        done
+        for format in Bf16 F16 F32 {Affine,Planes}{4,8}{,Wide} Float{4,8} Trellis{Halves,Bytes}; do
+            echo "$arch matmul_${format,,} matmul -DFORMAT=$format"
+        done
     done
-    for format in Bf16 F16 F32 {Affine,Planes}{4,8}{,Wide} Float{4,8} Trellis{Halves,Bytes}; do
-        echo "$arch matmul_${format,,} matmul -DFORMAT=$format"
+    for arch in sm_89 sm_90a; do
+        echo "$arch float8_inputs matmul -DFORMAT=Float8Inputs -DFLOAT8_INPUTS"
     done
-done | xargs -L 1 -P "$(nproc)" bash -c 'generate "$@"' generate
+}
+
+modules | xargs -L 1 -P "$(nproc)" bash -c 'generate "$@"' generate
 
 if [[ "${1:-}" == --check ]]; then
     diff -rq ptx "$fresh" || { echo "kernels/ptx is out of date: run kernels/build-ptx.sh" >&2 && exit 1; }

@@ -2,7 +2,7 @@
 #pragma once
 
 template <u32 DIM> struct Copying : Tile<DIM> {
-    using Tile<DIM>::KEYS, Tile<DIM>::PIECES, Tile<DIM>::piece_offset;
+    using Tile<DIM>::KEYS, Tile<DIM>::PIECES, Tile<DIM>::THREADS, Tile<DIM>::piece_offset;
     // A thread copies one piece each of several keys.
     static constexpr u32 KEY_STEP = THREADS / PIECES, COPIES = KEYS / KEY_STEP;
     static_assert(KEYS % KEY_STEP == 0, "a tile is copied evenly");
@@ -46,13 +46,9 @@ template <u32 DIM> struct Copying : Tile<DIM> {
                 if (!KEYS_ARE_VALUES) copy_16(to + Tile<DIM>::BYTES + offset, key + PAGE_SLOTS * DIM, exists);
             });
         }
-        asm volatile("cp.async.commit_group;" ::: "memory");
     }
 
-    INLINE void advance(const Source& source, u32 start) {
-        fetch(source, start + KEYS);
-        asm volatile("cp.async.wait_group 1;" ::: "memory");
-    }
+    INLINE void finish(const Source&) { await_copies(); }
 };
 
 ATTEND(32, Copying)

@@ -3,6 +3,7 @@
 // A matrix lies as [chunk of 128 inputs][strip of 32 outputs], and such a *tile* is four *blocks* of 32 inputs, then
 // its scales. In a block, lane 4g + t owns a *run* of 8 inputs for each of the outputs 4g to 4g + 3: the four pairs
 // that start at 2t, 8 + 2t, 16 + 2t and 24 + 2t. A run takes `WORDS` words, and a block lies as [word][lane][output].
+// With two words it lies as [two outputs][lane][word][output], as FP8 instructions take it.
 // Scales lie as [group][output], each with any bias.
 #pragma once
 
@@ -148,14 +149,14 @@ template <u32 BITS> struct AffineWide : Affine<BITS> {
 // Codes of 2 or 3 bits that are widened to 4 in registers, or of 5 or 6 that are widened to 8.
 template <class Widened> struct Planes : Widened {};
 
-// E2M1 or E4M3 codes, which lie as affine ones do. Set in the low bits of a bf16's exponent and the high ones of its
+// E2M1 or E4M3 codes. Set in the low bits of a bf16's exponent and the high ones of its
 // mantissa, a code has its own value times 2⁻¹²⁶ or 2⁻¹²⁰, even if it is subnormal. Its scale makes that 2⁻³².
 struct Minifloat {
     static constexpr u32 TERMS = 1;
     static constexpr float UNIT = 0x1p32f;
 
     // Both halves are 2 to this power.
-    INLINE u32 power(u32 exponent) { return (127 + exponent) * 0x00800080; }
+    INLINE u32 power(int exponent) { return (127 + exponent) * 0x00800080; }
     INLINE u32 times(u32 a, u32 b) { return fma_bf16(a, b, 0x80008000); }
 
     // One half of a word in both.
@@ -168,7 +169,11 @@ struct Minifloat {
     }
 };
 
-// A code times its scale is exact. The two halves of a `Scale` are for the two halves of a block.
+// A code times its scale is exact. In each half of a word, the first pair has the bits 15 and 8 to 6, the next two
+// those 3 and 6 lower, and the last the rest: 13 for its sign, and then 11, 10 and 14.
+//
+// A scale times 2⁹⁴ is stored as how many steps its bits are above the least one's. An E4M3 scale of zero is stored in
+// the codes. The two halves of a `Scale` are for the two halves of a block.
 struct Float4 : Minifloat {
     static constexpr u32 WORDS = 1;
     using Scale = u32;
@@ -178,23 +183,22 @@ struct Float4 : Minifloat {
         const u32* groups = (const u32*)stored + (8 * block << halved) + g;
         const u32 early = groups[0], late = groups[8 * halved];
         UNROLL for (u32 r = 0; r < 4; r++) {
-            const u32 codes = __byte_perm(early, late, 0x0400 + 0x0101 * r) & 0x00ff00ff;
-            scales[r] = times(times(codes * (halved ? 16 : 128), power(halved ? 120 : 0)), power(94));
+            const u32 steps = __byte_perm(early, late, 0x0400 + 0x0101 * r) & 0x00ff00ff;
+            scales[r] = steps * (halved ? 16 : 128) + (halved ? power(94 - 9) : power(94 - 127));
         }
     }
 
     INLINE Run<1> unpack(const u32 (&words)[1], Scale scale) {
+        // The last product has three copies of a code, none of which overlap.
+        const u32 moved[4] = {words[0], words[0] * 8, words[0] * 64, (words[0] >> 8 & 0x006c006c) * 0x421};
         Run<1> run;
-        UNROLL for (u32 p = 0; p < 4; p++) {
-            // The product has two copies of a code: one for its sign, and one for the rest.
-            const u32 copies = Affine<4>::codes(words, p) * (Affine<4>::raised(p) ? 0x104 : 0x1040);
-            run.pairs[0][p] = times(copies & 0x81c081c0, twice(scale, p / 2));
-        }
+        UNROLL for (u32 p = 0; p < 4; p++) run.pairs[0][p] = times(moved[p] & 0x81c081c0, twice(scale, p / 2));
         return run;
     }
 };
 
-// A `Scale` is two bf16 terms, and an f32 one is stored as such, times 2⁸⁸. Only under that is a weight rounded.
+// Codes lie as affine ones do. A `Scale` is two bf16 terms, and an f32 one is stored as such, times 2⁸⁸. Only under
+// that is a weight rounded.
 struct Float8 : Minifloat {
     static constexpr u32 WORDS = 2;
     using Scale = u32;
@@ -220,6 +224,14 @@ struct Float8 : Minifloat {
         return run;
     }
 };
+
+// The same weights under float8_inputs.cuh, which unpacks nothing.
+struct Float8Inputs : Float8 {
+    static constexpr float UNIT = 1.0f;
+};
+
+template <class Format> constexpr u32 INPUT_BYTES = 2;
+template <> constexpr u32 INPUT_BYTES<Float8Inputs> = 1;
 
 // Whether each output's sum is multiplied by a factor of its own.
 template <class Format> constexpr bool HAS_FACTORS = __is_base_of(Minifloat, Format);
@@ -259,7 +271,11 @@ template <class Format> struct Packed {
         const uint4* blocks = (const uint4*)tile;
         UNROLL for (u32 word = 0; word < Format::WORDS; word++) {
             const uint4 loaded = blocks[(block * Format::WORDS + word) * LANES + lane];
-            words[0][word] = loaded.x, words[1][word] = loaded.y, words[2][word] = loaded.z, words[3][word] = loaded.w;
+            const u32 four[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
+            UNROLL for (u32 i = 0; i < 4; i++) {
+                if constexpr (Format::WORDS == 2) words[2 * word + i % 2][i / 2] = four[i];
+                else words[i][word] = four[i];
+            }
         }
         Format::load_scales(scales, (const u8*)(blocks + BLOCKS * Format::WORDS * LANES), block, lane / 4, grouping);
     }

@@ -3,7 +3,8 @@
 // Weights are the A operand of the tensor cores and token rows their N side. A consumer warp owns one strip of 32
 // outputs for a tile of rows; one more warp feeds the ring with weights, and another with inputs. An output is summed
 // over each K slice from zero, 16 inputs at a time and in order, and slices are then added in order: by this kernel
-// if it *folds*, else by its reader. Nothing else about a launch can change a bit.
+// if it *folds*, else by its reader. A sum may pass to another block midway. Nothing else about a launch can
+// change a bit.
 #include "prelude.cuh"
 
 #include "../portable/layout.h"
@@ -18,8 +19,10 @@
 #include "matmul_work.cuh"
 #include "multiply.cuh"
 #include "producers.cuh"
-
-constexpr u32 MAX_CONSUMERS = 8, WARPGROUP = 4;
+#include "relay.cuh"
+#ifdef FLOAT8_INPUTS
+#include "float8_inputs.cuh"
+#endif
 
 // A lane's four outputs of a row start at its `first_output` of the strip, and lie `STEP` apart.
 constexpr u32 STEP = OUTPUT_STEP<FORMAT>;
@@ -71,41 +74,59 @@ OUTLINED void store_glu(u32* out, Curve curve, Quad upper, Quad lower, int rows)
 
 template <u32 GROUPS> INLINE void store_gated(const Sums<GROUPS>& sums, u32* out, Curve curve, int rows) {
     UNROLL for (u32 group = 0; group < GROUPS; group++) {
+        if (rows <= int(8 * group)) break;
         Quad quads[2];
         UNROLL for (u32 i = 0; i < 8; i++) quads[i / 4].v[i % 4] = sums.at(group, i / 4, i % 4);
-        store_glu(out + group * GROUP_BYTES / 4, curve, quads[0], quads[1], rows - int(8 * group));
+        store_glu(out + group * 8 * CHUNK / 2, curve, quads[0], quads[1], rows - int(8 * group));
+    }
+}
+
+// One warp's part of a stint. The pass has `rows` rows.
+template <u32 GROUPS, class Args>
+INLINE void work(const Args& args, const Stint& stint, Ring& ring, TileReader<FORMAT> tile, u32 warp, u32 rows) {
+    const u32 lane = ring.lane, stride = output_strips(args) * STRIP, row = stint.row + lane % 4 * 2;
+    const u32 column = (stint.strip - stint.origin + warp) * STRIP + first_output(lane);
+    const int own_rows = warp < stint.strips ? int((IS_ROUTED<Args> ? stint.end_seat : rows) - row) : 0;
+    for (u32 slice = stint.slice; slice < stint.end_slice; slice++) {
+        const u32 start = args.cuts[slice], stop = args.cuts[slice + 1];
+        if (stop < stint.first) continue;
+        Sums<GROUPS> sums;
+        if (start < stint.first) take_over(sums, args.relay, slice > stint.slice);
+        // They are asked for early, so that nothing waits for them, unless the sums need every register.
+        Quad factors = {};
+        if (HAS_FACTORS<FORMAT> && GROUPS < 16) factors = args.matrix.factors(stint.strip_of(warp), lane / 4);
+        multiply(sums, ring, uniform(min(stop, stint.end) - max(start, stint.first)), tile);
+        if (stint.end <= stop && stint.end < args.cuts[stint.end_slice]) {
+            return hand_over(sums, args.relay, slice > stint.slice);
+        }
+        if constexpr (HAS_FACTORS<FORMAT>) {
+            sums.scale(GROUPS < 16 ? factors : args.matrix.factors(stint.strip_of(warp), lane / 4));
+        }
+        if constexpr (INPUT_BYTES<FORMAT> == 1) sums.scale_rows(args.row_scales + row);
+        if (STEP == 1 && args.gated.values) {
+            store_gated(sums, (u32*)activation_at(args.gated, row, column / 2), args.curve, own_rows);
+        } else {
+            float* out = args.out + stint.slice * args.slice_stride + u64(row) * stride + column;
+            store(sums, out, stride, own_rows, slice > stint.slice);
+        }
     }
 }
 
 template <u32 GROUPS, class Args> INLINE void consume(const Args& args, Ring ring, u32 warp) {
-    const u32 lane = ring.lane, stride = output_strips(args) * STRIP, rows = *args.rows;
     // A warp with no strip multiplies whatever it finds, and stores nothing.
-    const u32 offset = GROUPS * GROUP_BYTES + min(warp, args.consumers - 1) * args.matrix.tile_bytes;
-    const TileReader<FORMAT> tile{offset, lane, args.matrix.grouping};
-    for (u32 index = blockIdx.x; index < unit_count(args); index += gridDim.x) {
-        const Unit unit(args, index, 8 * GROUPS);
-        const u32 row = unit.row + lane % 4 * 2;
-        const u32 column = (unit.strip - unit.origin + warp) * STRIP + first_output(lane);
-        const int own_rows = warp < unit.strips ? int((IS_ROUTED<Args> ? unit.end_seat : rows) - row) : 0;
-        for (u32 slice = unit.slice; slice < unit.end_slice; slice++) {
-            Sums<GROUPS> sums;
-            const u32 chunks = uniform(args.cuts[slice + 1] - args.cuts[slice]);
-            if constexpr (HAS_FACTORS<FORMAT>) {
-                // They are asked for early, so that nothing waits for them, unless the sums need every register.
-                Quad factors = {};
-                if (GROUPS < 16) factors = args.matrix.factors(unit.strip_of(warp), lane / 4);
-                multiply(sums, ring, chunks, tile);
-                sums.scale(GROUPS < 16 ? factors : args.matrix.factors(unit.strip_of(warp), lane / 4));
-            } else {
-                multiply(sums, ring, chunks, tile);
-            }
-            if (STEP == 1 && args.gated.values) {
-                store_gated(sums, (u32*)activation_at(args.gated, row, column / 2), args.curve, own_rows);
-            } else {
-                float* out = args.out + unit.slice * args.slice_stride + u64(row) * stride + column;
-                store(sums, out, stride, own_rows, slice > unit.slice);
+    const u32 offset = GROUPS * GROUP_BYTES + min(warp, args.consumers - 1) * args.matrix.tile_bytes, rows = *args.rows;
+    const TileReader<FORMAT> tile{offset, ring.lane, args.matrix.grouping};
+    for (Rota<Args> rota(args); rota.has_more();) {
+        const Stint stint = rota.next(8 * GROUPS);
+        if (stint.first == stint.end) continue;
+        if constexpr (IS_ROUTED<Args> && GROUPS == 8) {
+            // Many experts fill no more than half of their last tile.
+            if (uniform(stint.end_seat - stint.row) <= 4 * GROUPS) {
+                work<GROUPS / 2>(args, stint, ring, tile, warp, rows);
+                continue;
             }
         }
+        work<GROUPS>(args, stint, ring, tile, warp, rows);
     }
 }
 
@@ -113,11 +134,11 @@ template <u32 GROUPS, class Args> INLINE void consume(const Args& args, Ring rin
 // hand registers to the consumers.
 template <u32 GROUPS, class Args> INLINE void matmul(const Args& args) {
     extern __shared__ __align__(128) u8 memory[];
-    constexpr bool HOPPER = __CUDA_ARCH__ >= 900, TRADE_REGISTERS = HOPPER && GROUPS == 16;
+    constexpr bool TRADE_REGISTERS = HOPPER && GROUPS == 16;
     start_next_kernel();
     const u32 warp = uniform(threadIdx.x / LANES), base = uniform(shared_address(memory));
     const u32 first_producer = (args.consumers + WARPGROUP - 1) / WARPGROUP * WARPGROUP;
-    const u32 consumers = HOPPER ? first_producer : args.consumers;
+    const u32 consumers = BY_WARPGROUP<GROUPS> ? first_producer : args.consumers;
     const u32 stage_bytes = GROUPS * GROUP_BYTES + args.consumers * args.matrix.tile_bytes;
     const Ring ring{base, args.stages, stage_bytes, threadIdx.x % LANES};
     ring.init(consumers);
@@ -144,8 +165,10 @@ MATMUL(matmul, MatmulArgs, 16, 2)
 MATMUL(matmul, MatmulArgs, 32, 2)
 MATMUL(matmul, MatmulArgs, 64, 2)
 MATMUL(matmul, MatmulArgs, 128, WARPGROUP)
+
+#ifndef FLOAT8_INPUTS
 MATMUL(routed, RoutedArgs, 8, 2)
-MATMUL(routed, RoutedArgs, 32, 2)
+MATMUL(routed, RoutedArgs, 64, 2)
 
 struct EmbedArgs {
     const Pass* pass;
@@ -172,3 +195,4 @@ KERNEL(embed, EmbedArgs, BLOCKS * LANES) {
         }
     }
 }
+#endif

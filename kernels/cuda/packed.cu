@@ -1,7 +1,7 @@
 // Every kernel that touches keys and values, for packed ones of either width.
 //
 // A tile's codes are copied into the second stage while the tile before it is multiplied, and then unpacked into the
-// first. A thread unpacks only what it copied itself, so neither step waits for another thread.
+// first. A thread unpacks only what it copied itself.
 #include "prelude.cuh"
 
 #include "../portable/layout.h"
@@ -26,7 +26,7 @@ INLINE uint4 unpacked(u32 early, u32 late, float scale, float bias) {
 }
 
 template <u32 DIM> struct Unpacking : Tile<DIM> {
-    using Tile<DIM>::KEYS, Tile<DIM>::STAGE_BYTES;
+    using Tile<DIM>::KEYS, Tile<DIM>::STAGE_BYTES, Tile<DIM>::THREADS;
     // A *unit* is one group of a key and of its value. A thread's units are of one key. The second stage lies as
     // [key, value][first piece, second piece][unit], and then the units' scales. At 4 bits there is no second piece.
     static constexpr u32 UNITS = KEYS * DIM / GROUP;
@@ -71,11 +71,12 @@ template <u32 DIM> struct Unpacking : Tile<DIM> {
                 source, start, [=](u32 offset, const Quad* from) { copy_16(memory + offset, from, exists); },
                 [=](u32 offset, const u32* from) { copy_4(memory + offset, from, exists); });
         }
-        asm volatile("cp.async.commit_group;" ::: "memory");
     }
 
-    INLINE void advance(const Source& source, u32 start) {
-        asm volatile("cp.async.wait_group 0;" ::: "memory");
+    INLINE void finish(const Source& source) {
+        await_copies();
+        // Other warps may still be reading the tile before.
+        __syncthreads();
         const u32 bits = source.state.bits, nibbles = 0x0f0f0f0f;
         const float zero = 32768.0f + float(1u << (bits - 1));
         ROLLED for (u32 unit = threadIdx.x; unit < UNITS; unit += THREADS) {
@@ -97,7 +98,6 @@ template <u32 DIM> struct Unpacking : Tile<DIM> {
                 }
             }
         }
-        fetch(source, start + KEYS);
     }
 };
 

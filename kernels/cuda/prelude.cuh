@@ -47,6 +47,13 @@ INLINE void await_inputs() {
 // A hint that the cache line with this byte will soon be read.
 INLINE void warm_line(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
+// Without a branch, past which the compiler would move nothing. The kernel must not read the place.
+INLINE void store_if(bool wanted, float* place, float value) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.f32 [%1], %2; }"
+                 :
+                 : "r"(u32(wanted)), "l"(place), "f"(value));
+}
+
 // Asking for one block frees ptxas to issue loads together.
 #define ENTRY(name, Args, threads) \
     extern "C" __global__ void __launch_bounds__(threads, 1) name(const __grid_constant__ Args args)

@@ -10,10 +10,13 @@ struct Pacer {
     METHOD bool early() const { return int(u32(clock()) - due) < 0; }
 };
 
+INLINE void warm_bytes(const u8* start, u32 bytes) {
+    if constexpr (HOPPER) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+}
+
 // Keeps memory busy while the block waits for its inputs, while it finishes its `last` stage, and until the next
 // matmul's block has taken its place.
 INLINE void fetch_upcoming(const MatmulArgs& args, Pacer pacer, const Ring& last) {
-#if __CUDA_ARCH__ >= 900
     const Upcoming& next = args.upcoming;
     if (last.lane != 0 || next.pieces == 0) return;
     const u8* piece = next.starts[blockIdx.x % next.runs] + blockIdx.x / next.runs * next.bytes;
@@ -23,9 +26,20 @@ INLINE void fetch_upcoming(const MatmulArgs& args, Pacer pacer, const Ring& last
         bool ended;
         while (!(ended = last.has_happened(EMPTIED)) && pacer.early()) __nanosleep(40);
         if (ended && (parted += next.bytes) > args.pace.parting) return;
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(piece), "r"(next.bytes));
+        warm_bytes(piece, next.bytes);
     }
-#endif
+}
+
+// The same for the next matrix of the experts that were chosen. A few lanes of each block take a part of a piece each.
+INLINE void fetch_upcoming(const RoutedArgs& args, Pacer, const Ring& last) {
+    constexpr u32 PART_BYTES = 16 << 10, PARTS_A_BLOCK = 6;
+    const Upcoming& next = args.upcoming;
+    if (last.lane >= PARTS_A_BLOCK || next.pieces == 0) return;
+    const u32 index = last.lane * gridDim.x + blockIdx.x, tiles = *args.routing.tile_count;
+    const u32 piece = index / tiles % next.pieces, offset = index / tiles / next.pieces * PART_BYTES;
+    if (offset >= next.bytes) return;
+    const u8* own = next.starts[0] + u64(args.routing.tiles[index % tiles].expert) * next.bytes;
+    warm_bytes(own + u64(piece) * next.stride + offset, min(PART_BYTES, next.bytes - offset));
 }
 
 // A stage holds one chunk: the rows' inputs, then each consumer's tile. No kernel writes weights, so the ring fills
@@ -36,10 +50,10 @@ template <class Args> INLINE void feed_weights(const Args& args, Ring ring, u32 
     const u32 period = pacer.cycles(args.consumers * matrix.tile_bytes);
     Ring last = ring;
     u32 issued = 0;
-    for (u32 index = blockIdx.x; index < unit_count(args); index += gridDim.x) {
-        const Unit unit(args, index, tile_rows);
-        const u32 bytes = unit.strips * matrix.tile_bytes, end = args.cuts[unit.end_slice];
-        ROLLED for (u32 chunk = args.cuts[unit.slice]; chunk < end; chunk++, issued++, ring.advance()) {
+    for (Rota<Args> rota(args); rota.has_more();) {
+        const Stint stint = rota.next(tile_rows);
+        const u32 bytes = stint.strips * matrix.tile_bytes;
+        ROLLED for (u32 chunk = stint.first; chunk < stint.end; chunk++, issued++, ring.advance()) {
             if (issued < ring.stages) {
                 while (pacer.early()) __nanosleep(40);
             } else {
@@ -47,25 +61,27 @@ template <class Args> INLINE void feed_weights(const Args& args, Ring ring, u32 
                 pacer.due = clock();
             }
             pacer.due += period;
-            ring.fill(tile_rows * CHUNK * 2, matrix.tile(chunk, unit.strip), bytes, args.row_tiles == 1);
+            ring.fill(tile_rows * ROW_BYTES, matrix.tile(chunk, stint.strip), bytes, args.row_tiles == 1);
             last = ring;
         }
     }
-    fetch_upcoming(args, pacer, last);
+    if constexpr (HOPPER) fetch_upcoming(args, pacer, last);
     ring.drain();
 }
 
 template <class Args> INLINE void feed_inputs(const Args& args, Ring ring, u32 tile_rows) {
-    for (u32 index = blockIdx.x; index < unit_count(args); index += gridDim.x) {
-        const Unit unit(args, index, tile_rows);
-        const u8* inputs = (const u8*)activation_at(args.input, unit.row, args.cuts[unit.slice] * CHUNK);
-        u32 chunks = args.cuts[unit.end_slice] - args.cuts[unit.slice];
+    const u32 capacity = args.input.row_capacity;
+    for (Rota<Args> rota(args); rota.has_more();) {
+        const Stint stint = rota.next(tile_rows);
+        const u8* inputs = (const u8*)args.input.values + (u64(stint.first) * capacity + stint.input_row) * ROW_BYTES;
+        u32 chunks = stint.end - stint.first, rows = tile_rows;
+        if constexpr (IS_ROUTED<Args>) rows = (stint.end_seat - stint.row + 7) / 8 * 8;
         // Pinned here, so that the arithmetic above is done before the wait.
         asm volatile("" : "+l"(inputs), "+r"(chunks));
-        if (index == blockIdx.x) await_inputs();
-        ROLLED for (; chunks > 0; chunks--, ring.advance(), inputs += args.input.row_capacity * CHUNK * 2) {
+        await_inputs();
+        ROLLED for (; chunks > 0; chunks--, ring.advance(), inputs += capacity * ROW_BYTES) {
             ring.await_free();
-            ring.fill(0, inputs, tile_rows * CHUNK * 2, false);
+            ring.fill(0, inputs, rows * ROW_BYTES, false);
         }
     }
     ring.drain();

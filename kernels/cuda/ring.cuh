@@ -28,9 +28,7 @@ struct Ring {
         if (threadIdx.x < EVENTS * MAX_STAGES) {
             const u32 arrivals = threadIdx.x / MAX_STAGES == EMPTIED ? consumers : 2 * COPYING_LANES;
             asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(memory + 8 * threadIdx.x), "r"(arrivals));
-#if __CUDA_ARCH__ >= 900
-            asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
+            publish_shared();
         }
         __syncthreads();
     }
@@ -49,13 +47,15 @@ struct Ring {
         return done;
     }
 
-    // On Hopper the warp's loads from the stage must have been used by now: an arrival can overtake them, and the
-    // next bulk copy land under them. There is no branch here, as one makes ptxas serialise the `wgmma` around it.
-    METHOD void release(bool wanted = true) const {
+    // On Hopper an arrival can overtake the warp's loads from the stage, and the next bulk copy land under them. So
+    // they must have been used by now, or the `latest` be given, on which the arrival then depends. There is no branch
+    // here, as one makes ptxas serialise the `wgmma` around it.
+    METHOD void release(bool wanted, u32 latest = 0) const {
+        const u32 unknown_zero = stages / (2 * MAX_STAGES);
         __syncwarp();
         asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }"
                      :
-                     : "r"(barrier(EMPTIED)), "r"(u32(wanted && lane == 0))
+                     : "r"(barrier(EMPTIED) + latest * unknown_zero), "r"(u32(wanted && lane == 0))
                      : "memory");
     }
 
@@ -90,7 +90,7 @@ struct Ring {
     }
 
     // A thread's copies must land before it ends.
-    METHOD void drain() const { asm volatile("cp.async.wait_all;" ::: "memory"); }
+    METHOD void drain() const { await_copies(); }
 #endif
 
     INLINE void await_phase(u32 barrier, u32 parity) {

@@ -7,6 +7,13 @@ template <bool BYTES> struct Trellis {
     static constexpr u32 TERMS = 1;
     static constexpr float UNIT = 1.0f;
 
+    // A pair's first state. `mul1` keeps the multiplier busy. The others wait for shifts and masks, and spare one so.
+    INLINE u32 earlier(u32 window, u32 pair_bits) {
+        if (BYTES) return window >> (pair_bits + 1) / 2;
+        asm("mul.lo.u32 %0, %0, %1;" : "+r"(window) : "r"(0x10000u >> (pair_bits + 1) / 2));
+        return window >> 16;
+    }
+
     INLINE float value(u32 bits, u32 codebook) {
         if (BYTES) return value_of_bytes(__dp4a(scrambled(bits, CODEBOOK_MUL1), 0x01010101u, BYTES_START));
         float sum;
@@ -51,7 +58,7 @@ template <bool BYTES> struct Packed<Trellis<BYTES>> {
             const u32 windows[4] = {__funnelshift_r(early, earliest, pair_bits), early,
                                     __funnelshift_r(low, middle, pair_bits), low};
             UNROLL for (u32 pair = 0; pair < 4; pair++) {
-                const float first = Trellis<BYTES>::value(windows[pair] >> (pair_bits + 1) / 2, codebook);
+                const float first = Trellis<BYTES>::value(Trellis<BYTES>::earlier(windows[pair], pair_bits), codebook);
                 const float second = Trellis<BYTES>::value(windows[pair], codebook);
                 block.runs[ring % 2 * 2 + pair / 2].pairs[0][ring / 2 * 2 + pair % 2] = bf16_pair(first, second);
             }

@@ -13,7 +13,7 @@ struct MatmulArgs {
     Activation gated;
     Curve curve;
     // Slice `s` is the chunks from `cuts[s]` to `cuts[s + 1]`.
-    u32 cuts[MAX_SLICES + 1];
+    u32 cuts[FINE_SLICES + 1];
     u32 slice_stride;
     // How many slices a block takes, and how many warps it has.
     u32 folded, warps;
@@ -39,9 +39,9 @@ template <u32 GROUPS> struct Inputs {
     }
 };
 
-// A warp's part of the output, whose rows have `strips` in all.
+// A warp's part of the output, whose rows have `strips` in all, and where those start among the inputs.
 struct Target {
-    u32 first_row, end_row, strip, strips, slice;
+    u32 first_row, end_row, strip, strips, slice, input_row;
 };
 
 // The sums of a lane's rows for its four outputs.
@@ -105,7 +105,7 @@ template <u32 GROUPS> INLINE void multiply_strip(ARGUMENT MatmulArgs& args, u32 
             tile.open(args.matrix, strip, chunk, spot);
             UNROLL for (u32 first = 0; first < STEPS; first += RUN_STEPS) {
                 Inputs<GROUPS> inputs;
-                inputs.load(args.input, target.first_row, chunk, first, spot);
+                inputs.load(args.input, target.input_row, chunk, first, spot);
                 UNROLL for (u32 step = 0; step < RUN_STEPS; step++) sums.add(tile.unpack(first + step), inputs, step);
             }
         }
@@ -117,7 +117,7 @@ template <u32 GROUPS> INLINE void multiply_strip(ARGUMENT MatmulArgs& args, u32 
 template <u32 GROUPS> INLINE void narrow_matmul(ARGUMENT MatmulArgs& args, Place at) {
     const u32 strip = at.part * NARROW_WARPS + at.warp(), strips = args.matrix.strips;
     if (strip >= strips) return;
-    multiply_strip<GROUPS>(args, strip, Target{0, *args.rows, strip, strips, at.row}, spot_of(at.lane()));
+    multiply_strip<GROUPS>(args, strip, Target{0, *args.rows, strip, strips, at.row, 0}, spot_of(at.lane()));
 }
 
 KERNEL(matmul_8, MatmulArgs, NARROW_WARPS * LANES) { narrow_matmul<1>(args, at); }
@@ -136,7 +136,7 @@ template <u32 GROUPS> INLINE void routed_matmul(ARGUMENT RoutedArgs& args, Place
     const u32 strip = at.part * NARROW_WARPS + at.warp(), strips = args.expert_strips;
     if (strip >= strips || at.row >= *args.routing.tile_count) return;
     const SeatTile tile = args.routing.tiles[at.row];
-    const Target target{tile.first, tile.end, strip, strips, 0};
+    const Target target{tile.first, tile.end, strip, strips, 0, args.routing.in_place ? 0 : tile.first};
     multiply_strip<GROUPS>(args.matmul, tile.expert * strips + strip, target, spot_of(at.lane()));
 }
 
@@ -176,6 +176,6 @@ KERNEL_SHARING(matmul_wide, MatmulArgs, WIDE_WARPS * LANES, Unpacked) {
             }
         }
         sums.finish(args.matrix, strip, spot);
-        sums.store(args, Target{first_row, *args.rows, strip, args.matrix.strips, 0}, slice > 0, spot);
+        sums.store(args, Target{first_row, *args.rows, strip, args.matrix.strips, 0, first_row}, slice > 0, spot);
     }
 }

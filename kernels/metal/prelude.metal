@@ -40,6 +40,10 @@ INLINE void await_inputs() {}
 // Metal has no such hint.
 INLINE void warm_line(DEVICE const void*) {}
 
+INLINE void store_if(bool wanted, DEVICE float* place, float value) {
+    if (wanted) *place = value;
+}
+
 // The arguments are one struct, whose pointers are the GPU addresses of resident buffers.
 #define ENTRY(name, Args, threads)                                                              \
     [[max_total_threads_per_threadgroup(threads)]] kernel void name(                            \

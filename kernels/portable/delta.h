@@ -42,6 +42,8 @@ enum Rule { DELTA, KIMI, MAMBA };
 #define KEY_LANES 8u
 // Steps whose inputs are staged together, each by `KEY_LANES` lanes.
 #define DELTA_TILE (DELTA_THREADS / KEY_LANES)
+// Plain steps that are unrolled together. With more, a multiprocessor has registers for fewer blocks.
+#define DELTA_BATCH 2u
 #define DELTA_LEVELS 8u
 
 template <u32 DIM, Rule RULE> struct Staged {
@@ -101,6 +103,15 @@ INLINE Quad decays_of(ARGUMENT const DeltaArgs& args, u32 row, u32 column, Head 
     const Quad bias = load_quad(args.biases + column);
     UNROLL for (u32 i = 0; i < 4; i++) x.v[i] = exact_exp(args.floor * sigmoid(head.rate * (x.v[i] + bias.v[i])));
     return x;
+}
+
+template <u32 DIM, Rule RULE> INLINE void warm_rates(ARGUMENT const DeltaArgs& args, u32 row, Head head) {
+    DEVICE const float* decays = args.decay.values + u64(row) * args.decay.row_stride;
+    if (RULE != MAMBA) warm_line(args.beta.values + u64(row) * args.beta.row_stride + head.index);
+    if (RULE != KIMI) warm_line(decays + head.index);
+    if (RULE == KIMI) {
+        EACH_QUAD(q) warm_line(decays + head.key + 4 * KEY_LANES * q);
+    }
 }
 
 // Where a lane's part of a step lies. A kept draft has no query, and its key stands in.
@@ -191,15 +202,67 @@ INLINE Share<DIM> updated(Share<DIM> state, float alpha, float change, const THR
 struct Outputs {
     float parts[2], value;
     u32 source;
+};
 
-    // The first half of the lanes sums the first output, in the tree of `key_sum`. `column` is that of a lane's.
-    template <Rule RULE> METHOD void write(DEVICE float* column, u32 stride, float skip, u32 key_lane) const {
+// A thread's two values. A step also writes the `outputs` of the step before, and leaves its own there.
+template <u32 DIM, Rule RULE> struct Stepper {
+    Share<DIM> state[2];
+    Outputs outputs;
+    DEVICE float* column;
+    u32 stride, team, key_lane;
+    float skip;
+
+    METHOD void take(LOCAL const Staged<DIM, RULE>& inputs, bool is_leaf) {
+        Share<DIM> key, query;
+        EACH_QUAD(q) key.of[q] = inputs.key[q * KEY_LANES + key_lane];
+        EACH_QUAD(q) query.of[q] = inputs.query[q * KEY_LANES + key_lane];
+        const float alpha = RULE == KIMI ? 1.0f : inputs.alpha;
+        Share<DIM> before[2] = {state[0], state[1]};
+        if (RULE == KIMI) {
+            EACH_QUAD(q) {
+                const Quad decays = inputs.key[DIM / 4 + q * KEY_LANES + key_lane];
+                UNROLL for (u32 i = 0; i < 8; i++) before[i / 4].of[q].v[i % 4] *= decays.v[i % 4];
+            }
+        }
+        float value[2], change[2];
+        UNROLL for (u32 v = 0; v < 2; v++) value[v] = inputs.value[team / 2].v[team % 2 * 2 + v];
+        UNROLL for (u32 v = 0; v < 2; v++) change[v] = RULE == MAMBA ? 0.0f : recall(before[v], key);
+        // The three sums over the lanes take turns, so that each waits for its shuffles while the others' run.
         const bool later = key_lane >= KEY_LANES / 2;
-        float sum = (later ? parts[1] : parts[0]) + shuffle_xor(later ? parts[0] : parts[1], KEY_LANES / 2);
-        UNROLL for (u32 mask = KEY_LANES / 4; mask > 0; mask /= 2) sum += shuffle_xor(sum, mask);
-        DEVICE float* place = column + u64(source & SOURCE_INDEX) * stride;
-        const float out = RULE == MAMBA ? fma(skip, value, sum) : sum;
-        if (source >> SOURCE_SHIFT == FROM_ROW && key_lane % (KEY_LANES / 2) == 0) *place = out;
+        float sum = later ? outputs.parts[1] : outputs.parts[0];
+        UNROLL for (u32 mask = KEY_LANES / 2; mask > 0; mask /= 2) {
+            if (RULE != MAMBA) change[0] += shuffle_xor(change[0], mask), change[1] += shuffle_xor(change[1], mask);
+            sum += shuffle_xor(mask < KEY_LANES / 2 ? sum : later ? outputs.parts[0] : outputs.parts[1], mask);
+        }
+        write(sum);
+        UNROLL for (u32 v = 0; v < 2; v++) {
+            change[v] = inputs.beta * (RULE == MAMBA ? value[v] : fma(change[v], -alpha, value[v]));
+        }
+
+        outputs.value = later ? value[1] : value[0], outputs.source = inputs.step.source;
+        if (is_leaf) {
+            UNROLL for (u32 v = 0; v < 2; v++) {
+                const Share<DIM> passing = updated(before[v], alpha, change[v], key);
+                outputs.parts[v] = recall(passing, query);
+            }
+            return;
+        }
+        UNROLL for (u32 v = 0; v < 2; v++) {
+            const Share<DIM> after = updated(before[v], alpha, change[v], key);
+            state[v] = after, outputs.parts[v] = recall(after, query);
+        }
+    }
+
+    // The first half of the lanes has the `sum` of the first output.
+    METHOD void write(float sum) const {
+        const float out = RULE == MAMBA ? fma(skip, outputs.value, sum) : sum;
+        const bool is_wanted = outputs.source >> SOURCE_SHIFT == FROM_ROW && key_lane % (KEY_LANES / 2) == 0;
+        store_if(is_wanted, column + u64(outputs.source) * stride, out);
+    }
+
+    METHOD void finish() const {
+        const float first = key_sum(outputs.parts[0]), second = key_sum(outputs.parts[1]);
+        write(key_lane < KEY_LANES / 2 ? first : second);
     }
 };
 
@@ -216,15 +279,17 @@ INLINE void recur(ARGUMENT const DeltaArgs& args, Place at, LOCAL Staged<DIM, RU
     DEVICE float* column = args.out + at.part * DELTA_VALUES + 2 * team + side;
 
     // Only an earlier pass wrote the state, so it is fetched while the kernels before this one run.
-    Share<DIM> state[2] = {}, levels[DELTA_LEVELS][2];
+    Stepper<DIM, RULE> stepper{{}, {{0.0f, 0.0f}, 0.0f, NONE}, column, values, team, key_lane, 0.0f};
+    THREAD Share<DIM>* state = stepper.state;
+    Share<DIM> levels[DELTA_LEVELS][2];
     if (!course.fresh) {
         UNROLL for (u32 q = 0; q < 2 * QUADS; q++) state[q / QUADS].of[q % QUADS] = own[q * DELTA_THREADS];
     }
     const Head head = head_of<DIM, RULE>(args, at);
     Step upcoming = steps[min(team, course.steps - 1)];
+    stepper.skip = head.skip;
     await_inputs();
 
-    Outputs outputs{{0.0f, 0.0f}, 0.0f, NONE};
     for (u32 first = 0; first < course.steps; first += DELTA_TILE) {
         const u32 count = min(DELTA_TILE, course.steps - first);
         const Step staged = upcoming;
@@ -236,10 +301,18 @@ INLINE void recur(ARGUMENT const DeltaArgs& args, Place at, LOCAL Staged<DIM, RU
         if (first + DELTA_TILE < course.steps) {
             const StepInputs next = inputs_of<DIM, RULE>(args, head, upcoming.source);
             warm_line(next.value);
+            if (upcoming.source >> SOURCE_SHIFT == FROM_ROW) warm_rates<DIM, RULE>(args, upcoming.source, head);
             EACH_QUAD(q) warm_line(next.key + 4 * KEY_LANES * q), warm_line(next.query + 4 * KEY_LANES * q);
         }
         block_barrier();
 
+        // With no branch between them, the steps of a prompt overlap.
+        if (first + DELTA_TILE <= course.plain_steps) {
+            ROLLED for (u32 s = 0; s < DELTA_TILE; s += DELTA_BATCH) {
+                UNROLL for (u32 i = 0; i < DELTA_BATCH; i++) stepper.take(tile[s + i], false);
+            }
+            continue;
+        }
         Step step = tile[0].step;
         ROLLED for (u32 s = 0; s < count; s++) {
             if (step.load <= DELTA_LEVELS) {
@@ -249,38 +322,9 @@ INLINE void recur(ARGUMENT const DeltaArgs& args, Place at, LOCAL Staged<DIM, RU
                     UNROLL for (u32 v = 0; v < 2; v++) state[v] = levels[step.load - 1][v];
                 }
             }
-            LOCAL const Staged<DIM, RULE>& inputs = tile[s];
-            Share<DIM> key, query;
-            EACH_QUAD(q) key.of[q] = inputs.key[q * KEY_LANES + key_lane];
-            EACH_QUAD(q) query.of[q] = inputs.query[q * KEY_LANES + key_lane];
-            const u32 source = step.source, save = step.save;
+            const u32 save = step.save;
             step = tile[min(s + 1, count - 1)].step;
-            const float alpha = RULE == KIMI ? 1.0f : inputs.alpha;
-            Share<DIM> before[2] = {state[0], state[1]};
-            if (RULE == KIMI) {
-                EACH_QUAD(q) {
-                    const Quad decays = inputs.key[DIM / 4 + q * KEY_LANES + key_lane];
-                    UNROLL for (u32 i = 0; i < 8; i++) before[i / 4].of[q].v[i % 4] *= decays.v[i % 4];
-                }
-            }
-            float value[2], change[2];
-            UNROLL for (u32 v = 0; v < 2; v++) value[v] = inputs.value[team / 2].v[team % 2 * 2 + v];
-            UNROLL for (u32 v = 0; v < 2; v++) change[v] = RULE == MAMBA ? 0.0f : recall(before[v], key);
-            outputs.write<RULE>(column, values, head.skip, key_lane);
-            UNROLL for (u32 v = 0; v < 2; v++) {
-                change[v] = inputs.beta * (RULE == MAMBA ? value[v] : fma(key_sum(change[v]), -alpha, value[v]));
-            }
-
-            outputs.value = side ? value[1] : value[0], outputs.source = source;
-            if (save == LEAF) {
-                UNROLL for (u32 v = 0; v < 2; v++) {
-                    const Share<DIM> passing = updated(before[v], alpha, change[v], key);
-                    outputs.parts[v] = recall(passing, query);
-                }
-                continue;
-            }
-            UNROLL for (u32 v = 0; v < 2; v++) state[v] = updated(before[v], alpha, change[v], key);
-            UNROLL for (u32 v = 0; v < 2; v++) outputs.parts[v] = recall(state[v], query);
+            stepper.take(tile[s], save == LEAF);
             if (save <= DELTA_LEVELS) {
                 if (save == 0) {
                     UNROLL for (u32 q = 0; q < 2 * QUADS; q++) own[q * DELTA_THREADS] = state[q / QUADS].of[q % QUADS];
@@ -290,7 +334,7 @@ INLINE void recur(ARGUMENT const DeltaArgs& args, Place at, LOCAL Staged<DIM, RU
             }
         }
     }
-    outputs.write<RULE>(column, values, head.skip, key_lane);
+    stepper.finish();
 }
 
 #define RECUR(name, DIM, RULE)               \

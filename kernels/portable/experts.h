@@ -20,9 +20,11 @@ struct RouteArgs {
     float total;
     // With biases, whether a mass is `root_mass` of its score, and not the sigmoid. Without, they are the softmax.
     u32 by_root;
+    // Whether a pass of one row, in place, is seated here.
+    u32 seats;
 };
 
-#define ROUTE_THREADS 256u
+#define ROUTE_THREADS 512u
 
 INLINE float root_mass(float score) { return sqrt(softplus(score)); }
 
@@ -30,18 +32,51 @@ INLINE float root_mass(float score) { return sqrt(softplus(score)); }
 INLINE void store_choices(ARGUMENT const RouteArgs& args, Place at, u32 expert, float mass, float scale) {
     const bool has_choice = at.lane() < args.routing.chosen;
     const float weight = mass / (warp_sum(has_choice ? mass : 0.0f) + 1e-20f) * args.total * scale;
-    if (has_choice) args.routing.pairs[at.row * args.routing.chosen + at.lane()] = Pairing{expert, 0, weight};
+    if (!has_choice) return;
+    const u32 seat = 8 * at.lane();
+    args.routing.pairs[at.row * args.routing.chosen + at.lane()] = Pairing{expert, seat, weight};
+    if (args.seats) args.routing.tiles[at.lane()] = SeatTile{expert, seat, seat + 1};
+    if (args.seats && at.lane() == 0) *args.routing.tile_count = args.routing.chosen;
 }
 
 struct Ballot {
     u64 keys[MOST_EXPERTS];
-    // The chosen experts' keys in order, and every expert's mass where there are biases.
-    u64 ranked[LANES];
+    // The keys that may be chosen, and the chosen ones in order.
+    u64 contenders[MOST_EXPERTS], ranked[LANES];
+    u32 contender_count;
+    // Where there are biases.
     float masses[MOST_EXPERTS];
 };
 
-// One block a row. An expert's rank is the count of keys above its own. As in a draw, a tie goes to the lower id and
-// NaN comes first.
+// By one warp. A key's rank is the count of keys above it. Only those from the last chosen among the lanes' best ones
+// upwards can be chosen, and they are few.
+INLINE void rank_keys(LOCAL Ballot& ballot, u32 padded, u32 chosen, u32 lane) {
+    u64 best = 0;
+    for (u32 expert = lane; expert < padded; expert += LANES) best = max(best, ballot.keys[expert]);
+    ballot.contenders[lane] = best;
+    warp_barrier();
+    u32 rank = 0;
+    UNROLL for (u32 other = 0; other < LANES; other++) rank += ballot.contenders[other] > best;
+    if (best > 0 && rank == chosen - 1) ballot.ranked[0] = best;
+    if (lane == 0) ballot.contender_count = 0;
+    warp_barrier();
+    const u64 least = ballot.ranked[0];
+    for (u32 expert = lane; expert < padded; expert += LANES) {
+        const u64 key = ballot.keys[expert];
+        if (key >= least) ballot.contenders[local_add(&ballot.contender_count, 1)] = key;
+    }
+    warp_barrier();
+    const u32 count = ballot.contender_count;
+    for (u32 place = lane; place < count; place += LANES) {
+        const u64 own = ballot.contenders[place];
+        rank = 0;
+        for (u32 other = 0; other < count; other++) rank += ballot.contenders[other] > own;
+        if (rank < chosen) ballot.ranked[rank] = own;
+    }
+    warp_barrier();
+}
+
+// One block a row. As in a draw, a tie goes to the lower id and NaN comes first.
 KERNEL_SHARING(route, RouteArgs, ROUTE_THREADS, Ballot) {
     const u32 experts = args.routing.experts, chosen = args.routing.chosen;
     if (at.row >= *args.rows) return;
@@ -62,16 +97,8 @@ KERNEL_SHARING(route, RouteArgs, ROUTE_THREADS, Ballot) {
         shared.keys[expert] = expert < experts ? key_of(score, expert) : 0;
     }
     block_barrier();
-    for (u32 expert = at.thread_id; expert < experts; expert += ROUTE_THREADS) {
-        const u64 own = shared.keys[expert];
-        u32 rank = 0;
-        for (u32 first = 0; first < padded && rank < chosen; first += LANES) {
-            UNROLL for (u32 other = 0; other < LANES; other++) rank += shared.keys[first + other] > own;
-        }
-        if (rank < chosen) shared.ranked[rank] = own;
-    }
-    block_barrier();
     if (at.warp() > 0) return;
+    rank_keys(shared, padded, chosen, at.lane());
 
     const u64 own = shared.ranked[at.lane() < chosen ? at.lane() : 0];
     const u32 expert = token_of(own);
@@ -114,7 +141,8 @@ KERNEL_SHARING(seat_pairs, SeatArgs, MOST_EXPERTS, Tallies) {
     }
     block_barrier();
 
-    const u32 count = shared.of[expert], tiles = (count + tile_rows - 1) / tile_rows;
+    const u32 count = args.routing.in_place && shared.of[expert] > 0 ? *args.rows : shared.of[expert];
+    const u32 tiles = (count + tile_rows - 1) / tile_rows;
     const u64 own = u64(tiles) << 32 | (count + 7) / 8 * 8;
     u64 through = warp_total_through(own, at.lane());
     if (at.lane() == LANES - 1) shared.of_warp[at.warp()] = through;
@@ -130,9 +158,10 @@ KERNEL_SHARING(seat_pairs, SeatArgs, MOST_EXPERTS, Tallies) {
     block_barrier();
 
     for (u32 pair = at.thread_id; pair < pairs; pair += MOST_EXPERTS) {
-        const u32 choice = args.routing.pairs[pair].expert, place = local_add(&shared.of[choice], 1);
+        const u32 choice = args.routing.pairs[pair].expert, row = pair / args.routing.chosen;
+        const u32 place = args.routing.in_place ? row : local_add(&shared.of[choice], 1);
         args.routing.pairs[pair].seat = shared.first_seat[choice] + place;
-        args.routing.sitters[shared.first_tile[choice] * tile_rows + place] = pair / args.routing.chosen;
+        args.routing.sitters[shared.first_tile[choice] * tile_rows + place] = row;
     }
 }
 

@@ -159,15 +159,29 @@ INLINE Quad pooled(ARGUMENT const PoolArgs& args, u32 pool, u32 column, Place at
     return sums;
 }
 
+// Earlier passes wrote most of a pool's members, which would each be waited for in turn.
+INLINE void warm_members(ARGUMENT const PoolArgs& args, u32 pool, Place at) {
+    const Trail raw = trail_of(args.raw_pass, at.row);
+    const u32 group = args.pools.group, width = args.raw.width, lines = (width + 63) / 64;
+    const u32 first = (pool - min(pool, args.overlaps)) * group, count = ((pool + 1) * group - first) * lines;
+    for (u32 line = at.thread_id; line < count; line += args.pools.width / 4 * POOL_LANES) {
+        const u32 position = first + line / lines, column = line % lines * 64;
+        warm_line(note_at(args.raw, raw.address(position), column));
+        if (args.biases) warm_line(args.biases + (position % group * width + column) / 2);
+    }
+}
+
 // A block computes one of a row's recent pools, with `POOL_LANES` threads for each quad.
 KERNEL_SHARING(pool_notes, PoolArgs, HEAD_THREADS, HeadWork) {
     if (at.row >= args.pass->rows) return;
     const Notes pools = args.pools;
     const Trail trail = trail_of(args.pass, at.row);
     const u32 pool = trail.first_recent(pools) + at.part, quads = LANES / POOL_LANES;
-    await_inputs();
-    if (pool >= trail.whole_groups(pools)) return;
     const u32 quad = at.warp() * quads + at.lane() % quads, column = head_column(at, pools.width);
+    const bool exists = pool < trail.whole_groups(pools);
+    if (exists && at.row == 0) warm_members(args, pool, at);
+    await_inputs();
+    if (!exists) return;
     const Quad mean = pooled(args, pool, 4 * quad, at);
     if (at.lane() < quads) shared.pooled[quad] = mean;
     block_barrier();

@@ -28,6 +28,8 @@ struct Ancestry {
 
 struct Course {
     u32 home, fresh, last_settled, first_step, steps;
+    // So many of the first steps neither load nor save a state.
+    u32 plain_steps;
 };
 
 template <class T> INLINE DEVICE const T* plan_section(DEVICE const Plan* plan, u32 offset) {
@@ -47,6 +49,8 @@ struct ConvolveArgs {
     DEVICE u16* history;
     DEVICE u16* kept;
     DEVICE float* out;
+    // Set for a pass of one row, which then needs no `settle_history`.
+    u32 settles;
 };
 
 #define CONVOLVE_THREADS 128u
@@ -68,7 +72,7 @@ INLINE RoundedQuad input_from(ARGUMENT const ConvolveArgs& args, u32 source, u32
     return RoundedQuad{0, 0};
 }
 
-// One thread for four channels of a row. It writes no history.
+// One thread for four channels of a row.
 KERNEL(convolve, ConvolveArgs, CONVOLVE_THREADS) {
     const u32 column = 4 * (at.part * CONVOLVE_THREADS + at.thread_id);
     if (at.row >= args.plan->rows || column >= args.input.width) return;
@@ -84,6 +88,9 @@ KERNEL(convolve, ConvolveArgs, CONVOLVE_THREADS) {
         inputs[age] = input_from(args, age == 0 ? at.row : ancestry.earlier[age - 1], ancestry.home, column);
     }
     if (ancestry.keep != NONE) *kept_at(args, ancestry.keep, column) = inputs[0];
+    if (args.settles) {
+        UNROLL for (u32 age = 0; age < EARLIER_TAPS; age++) *history_at(args, ancestry.home, age, column) = inputs[age];
+    }
     UNROLL for (u32 age = 0; age < 4; age++) {
         const Quad x = widened(inputs[age]);
         UNROLL for (u32 i = 0; i < 4; i++) sum.v[i] = fma(taps[i].v[3 - age], x.v[i], sum.v[i]);

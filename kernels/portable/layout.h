@@ -84,30 +84,32 @@ struct Projection {
 };
 
 #define MAX_SLICES 4u
+// Of the few outputs that a connection of streams takes from all of them.
+#define FINE_SLICES 16u
 
 // Adds the slices in order, if there are any. All loads are issued before the first sum.
-INLINE Quad read_projection(Projection from, u32 row, u32 column) {
+template <u32 MOST = MAX_SLICES> INLINE Quad read_projection(Projection from, u32 row, u32 column) {
     DEVICE const float* first = from.values + u64(row) * from.row_stride + column;
-    Quad parts[MAX_SLICES];
-    UNROLL for (u32 slice = 0; slice < MAX_SLICES; slice++) {
+    Quad parts[MOST];
+    UNROLL for (u32 slice = 0; slice < MOST; slice++) {
         // Adding minus zero changes no bit.
         parts[slice] = Quad{{-0.0f, -0.0f, -0.0f, -0.0f}};
         if (slice < from.slices) parts[slice] = load_quad(first + slice * from.slice_stride);
     }
-    UNROLL for (u32 slice = 1; slice < MAX_SLICES; slice++) {
+    UNROLL for (u32 slice = 1; slice < MOST; slice++) {
         UNROLL for (u32 i = 0; i < 4; i++) parts[0].v[i] += parts[slice].v[i];
     }
     return parts[0];
 }
 
 // The same for one value.
-INLINE float read_value(Projection from, u32 row, u32 column) {
+template <u32 MOST = MAX_SLICES> INLINE float read_value(Projection from, u32 row, u32 column) {
     DEVICE const float* first = from.values + u64(row) * from.row_stride + column;
-    float parts[MAX_SLICES];
-    UNROLL for (u32 slice = 0; slice < MAX_SLICES; slice++) {
+    float parts[MOST];
+    UNROLL for (u32 slice = 0; slice < MOST; slice++) {
         parts[slice] = slice < from.slices ? first[slice * from.slice_stride] : -0.0f;
     }
-    UNROLL for (u32 slice = 1; slice < MAX_SLICES; slice++) parts[0] += parts[slice];
+    UNROLL for (u32 slice = 1; slice < MOST; slice++) parts[0] += parts[slice];
     return parts[0];
 }
 
@@ -151,6 +153,8 @@ struct Routing {
     u32 experts, chosen;
     // The most seats in a tile, a multiple of 8.
     u32 tile_rows;
+    // Whether one tile holds the whole pass. Each chosen expert then seats every row, and reads them where they are.
+    u32 in_place;
 };
 
 #define MAX_MOVES 32u

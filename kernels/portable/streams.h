@@ -11,6 +11,12 @@ struct StripeSums {
     float of[3][STRIPE_THREADS / LANES];
 };
 
+// Over four lanes that lie so far `apart`.
+INLINE float line_sum(float value, u32 apart) {
+    value += shuffle_xor(value, apart);
+    return value + shuffle_xor(value, 2 * apart);
+}
+
 struct InjectArgs {
     DEVICE const u32* rows;
     DEVICE float* streams;
@@ -30,8 +36,9 @@ KERNEL_SHARING(inject_streams, InjectArgs, STRIPE_THREADS, StripeSums) {
     await_inputs();
     Stripe x = load_stripe(stream, width, at);
     const Stripe delta = read_stripe(args.delta, at.row, 0, width, at);
+    const float gate = read_value<FINE_SLICES>(args.gates, at.row, at.part);
     // Without gates, this is 1.
-    add_scaled_stripe(x, 2.0f * sigmoid(read_value(args.gates, at.row, at.part) * STREAM_SHARE), delta);
+    add_scaled_stripe(x, 2.0f * sigmoid(gate * STREAM_SHARE), delta);
     const float factor = stripe_factor(x, width, args.epsilon, at, shared.of[0]);
     UNROLL for (u32 q = 0; q < STRIPE_QUADS; q++) {
         const u32 column = stripe_column(at, q);
@@ -55,23 +62,21 @@ KERNEL(squeeze_gates, AverageArgs, COLUMN_THREADS) {
     const u32 column = 4 * (at.part * COLUMN_THREADS + at.thread_id);
     if (at.row >= *args.rows || column >= args.width) return;
     await_inputs();
-    Quad x = read_columns(args.input, at.row, column);
+    Quad x = read_projection<FINE_SLICES>(args.input.wide, at.row, column);
     UNROLL for (u32 i = 0; i < 4; i++) x.v[i] = silu_times(x.v[i] * STREAM_SHARE, 1.0f);
     write_columns(args.out, at.row, column, x);
 }
 
+// Neighbouring lanes take the same four columns of each stream.
 KERNEL(average_streams, AverageArgs, COLUMN_THREADS) {
-    const u32 column = 4 * (at.part * COLUMN_THREADS + at.thread_id);
+    const u32 column = at.part * COLUMN_THREADS + at.thread_id / STREAMS * 4, stream = at.thread_id % STREAMS;
     if (at.row >= *args.rows || column >= args.width) return;
     await_inputs();
-    Quad x[STREAMS], gates[STREAMS], sum = {};
-    UNROLL for (u32 s = 0; s < STREAMS; s++) gates[s] = read_projection(args.gates, at.row, s * args.width + column);
-    UNROLL for (u32 s = 0; s < STREAMS; s++) x[s] = read_columns(args.input, at.row, s * args.width + column);
-    UNROLL for (u32 i = 0; i < 4 * STREAMS; i++) {
-        const float opening = args.gates.slices > 0 ? sigmoid(gates[i / 4].v[i % 4]) : 1.0f;
-        sum.v[i % 4] = fma(opening * STREAM_SHARE, x[i / 4].v[i % 4], sum.v[i % 4]);
-    }
-    write_columns(args.out, at.row, column, sum);
+    const Quad gates = read_projection(args.gates, at.row, stream * args.width + column);
+    Quad x = read_columns(args.input, at.row, stream * args.width + column);
+    UNROLL for (u32 i = 0; i < 4; i++) x.v[i] *= (args.gates.slices > 0 ? sigmoid(gates.v[i]) : 1.0f) * STREAM_SHARE;
+    UNROLL for (u32 i = 0; i < 4; i++) x.v[i] = line_sum(x.v[i], 1);
+    if (stream == 0) write_columns(args.out, at.row, column, x);
 }
 
 struct RemixArgs {
@@ -117,17 +122,13 @@ struct CollapseArgs {
     u32 rounds;
 };
 
-// Over a row of the mix, whose lanes are 1 `apart`, or over a column.
-INLINE float line_sum(float value, u32 apart) {
-    value += shuffle_xor(value, apart);
-    return value + shuffle_xor(value, 2 * apart);
-}
-
 // By one warp, each half of which has the whole mix. `factor` is what the streams' norm would multiply by.
 INLINE void store_mix(ARGUMENT const CollapseArgs& args, float factor, Place at) {
     const u32 cell = at.lane() % (STREAMS * STREAMS), of_share = STREAMS + cell % STREAMS, own = 2 * STREAMS + cell;
-    const float share = read_value(args.raw, at.row, of_share) * factor * args.scales[1] + args.bases[of_share];
-    const float logit = read_value(args.raw, at.row, own) * factor * args.scales[2] + args.bases[own];
+    const float raw[2] = {read_value<FINE_SLICES>(args.raw, at.row, of_share),
+                          read_value<FINE_SLICES>(args.raw, at.row, own)};
+    const float share = raw[0] * factor * args.scales[1] + args.bases[of_share];
+    const float logit = raw[1] * factor * args.scales[2] + args.bases[own];
     const float larger = max(logit, shuffle_xor(logit, 1));
     const float mass = exact_exp(logit - max(larger, shuffle_xor(larger, 2)));
     float mix = mass / line_sum(mass, 1) + args.floor;
@@ -142,10 +143,11 @@ KERNEL_SHARING(collapse_streams, CollapseArgs, STRIPE_THREADS, StripeSums) {
     const u32 width = args.out.width;
     if (at.row >= *args.rows) return;
     const Stripe gains = load_stripe(args.gain, width, at);
-    const Quad bases = load_quad(args.bases);
-    const float scale = args.scales[0];
+    // A lane finds the weight of its own stream, and gets the others' from its neighbours.
+    const u32 own = at.thread_id % STREAMS;
+    const float base = args.bases[own], scale = args.scales[0];
     await_inputs();
-    const Quad raw = read_projection(args.raw, at.row, 0);
+    const float raw = read_value<FINE_SLICES>(args.raw, at.row, own);
     Stripe x[STREAMS], sum = {};
     DEVICE const float* streams = args.streams + u64(at.row) * STREAMS * width;
     UNROLL for (u32 s = 0; s < STREAMS; s++) x[s] = load_stripe(streams + s * width, width, at);
@@ -156,9 +158,8 @@ KERNEL_SHARING(collapse_streams, CollapseArgs, STRIPE_THREADS, StripeSums) {
         if (at.warp() == 0) store_mix(args, shrink, at);
         return;
     }
-    UNROLL for (u32 s = 0; s < STREAMS; s++) {
-        add_scaled_stripe(sum, sigmoid(raw.v[s] * shrink * scale + bases.v[s]) + args.floor, x[s]);
-    }
+    const float weight = sigmoid(raw * shrink * scale + base) + args.floor;
+    UNROLL for (u32 s = 0; s < STREAMS; s++) add_scaled_stripe(sum, line_sum(own == s ? weight : 0.0f, 1), x[s]);
     const float factor = stripe_factor(sum, width, args.epsilon, at, shared.of[1]);
     UNROLL for (u32 q = 0; q < STRIPE_QUADS; q++) {
         const u32 column = stripe_column(at, q);

@@ -99,7 +99,7 @@ pub fn every_braiding() -> [Probe; 7] {
         (Braiding::Gated, 4, Probe { heads: 4, kv_heads: 2, head_dim: 256, format, ..least }),
         (Braiding::Gated, 2, Probe { stored: KvType::Int8, width: 160, ..least }),
         (Braiding::Latent, 16, Probe { hybrid, head_dim: 64, format, ..least }),
-        (Braiding::Latent, 4, Probe { heads: 9, head_dim: 128, ..least }),
+        (Braiding::Latent, 4, Probe { width: 160, heads: 9, head_dim: 128, ..least }),
         (Braiding::Latent, 32, Probe { head_dim: 512, ..least }),
         (Braiding::Pooled, 2, Probe { experts: Some([5, 3]), format, ..least }),
         (Braiding::Pooled, 128, Probe { head_dim: 512, ..least }),

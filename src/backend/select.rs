@@ -30,6 +30,8 @@ pub struct Options {
     pub keep_warm: Duration,
     pub threads: Option<usize>,
     pub precision: Precision,
+    /// Lets a card with FP8 instructions round activations as an FP8 checkpoint declares.
+    pub fp8_inputs: bool,
 }
 
 /// Shows the user a sentence.
@@ -43,7 +45,7 @@ pub fn open(options: &Options, notice: Notice) -> Result<Box<dyn Backend>> {
         let device = options.device.unwrap_or(0);
         patiently(notice, || match means_metal(options.choice) {
             true => open_metal(device, options.keep_warm),
-            false => open_cuda(device, options.base_kernels),
+            false => open_cuda(device, options.base_kernels, options.fp8_inputs),
         })
     })
 }
@@ -74,7 +76,7 @@ pub fn memory_for_models(notice: Notice) -> Result<usize> {
     if means_metal(Choice::Auto) {
         return super::metal::Metal::memory(0).or_else(|_| host_memory());
     }
-    patiently(notice, || open_cuda(0, false)).map_or_else(|_| host_memory(), |gpu| gpu.free_memory())
+    patiently(notice, || open_cuda(0, false, false)).map_or_else(|_| host_memory(), |gpu| gpu.free_memory())
 }
 
 fn means_metal(choice: Choice) -> bool {
@@ -92,12 +94,12 @@ fn patiently(notice: Notice, open: impl FnOnce() -> Opened) -> Opened {
 }
 
 #[cfg(not(target_os = "macos"))]
-fn open_cuda(device: usize, base_kernels: bool) -> Opened {
-    Ok(Box::new(super::cuda::Cuda::open(device, base_kernels)?))
+fn open_cuda(device: usize, base_kernels: bool, fp8_inputs: bool) -> Opened {
+    Ok(Box::new(super::cuda::Cuda::open(device, base_kernels)?.with_fp8_inputs(fp8_inputs)))
 }
 
 #[cfg(target_os = "macos")]
-fn open_cuda(_device: usize, _base_kernels: bool) -> Opened {
+fn open_cuda(_device: usize, _base_kernels: bool, _fp8_inputs: bool) -> Opened {
     Err(OpenError::Absent("macOS has no CUDA".into()))
 }
 

@@ -1,6 +1,6 @@
 //! The formats whose codes are floats of 4 or 8 bits, and the values of those codes and of their scales.
 
-use super::Float;
+use super::{Float, Matrix};
 
 /// A weight is its code's value, times the scale of its group of inputs, times the *factor* of its output. A tensor's
 /// one scale is a factor too, so that stacked tensors each keep their own.
@@ -25,6 +25,24 @@ pub enum Scaling {
     F32,
 }
 
+/// What a row is divided by before it is rounded to E4M3, where a checkpoint declares that for a matrix's inputs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum InputScale {
+    Static(f32),
+    /// Its largest magnitude over the largest code.
+    ByRow,
+}
+
+impl InputScale {
+    /// For matrices that read one input: none unless all have one, and otherwise one that clips no more than any.
+    pub fn joined(parts: &[Matrix]) -> Option<Self> {
+        parts.iter().map(|part| part.input_scale).reduce(|first, second| match (first?, second?) {
+            (Self::Static(first), Self::Static(second)) => Some(Self::Static(first.max(second))),
+            _ => Some(Self::ByRow),
+        })?
+    }
+}
+
 impl Minifloat {
     /// In their order, which is that of their sizes.
     pub const ALL: [Self; 5] = [Self::Mxfp4, Self::Nvfp4, Self::Fp8, Self::BlockFp8, Self::Mxfp8];
@@ -32,6 +50,11 @@ impl Minifloat {
     /// Codes of 4 bits are E2M1, and those of 8 are E4M3.
     pub fn bits(self) -> usize {
         if matches!(self, Self::Mxfp4 | Self::Nvfp4) { 4 } else { 8 }
+    }
+
+    /// Whether FP8 instructions can take its codes, which needs one scale for each block of inputs at most.
+    pub fn may_narrow_inputs(self) -> bool {
+        matches!(self, Self::Fp8 | Self::BlockFp8)
     }
 
     pub fn scaling(self) -> Scaling {

@@ -25,7 +25,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 pub use config::Config;
 pub use generation::Generation;
-pub use minifloat::{Minifloat, Scaling};
+pub use minifloat::{InputScale, Minifloat, Scaling};
 pub use on_disk::OnDisk;
 pub use outline::Outline;
 pub use quantize::Quantized;

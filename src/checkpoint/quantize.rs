@@ -96,7 +96,15 @@ fn pack(dense: &Matrix, float: Float, bits: usize) -> Matrix<'static> {
         }
     });
     let format = Format::Affine { bits, group: GROUP, scales: float };
-    Matrix { shape, format, data: data.into(), scales: scales.into(), biases: biases.into(), factors: Vec::new() }
+    Matrix {
+        shape,
+        format,
+        data: data.into(),
+        scales: scales.into(),
+        biases: biases.into(),
+        factors: Vec::new(),
+        input_scale: None,
+    }
 }
 
 fn widen(bytes: &[u8], float: Float) -> [f32; GROUP] {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 use rayon::prelude::*;
 
-use super::{Float, Format, Matrix, Minifloat, Scaling, Shape, Trellis, Weights};
+use super::{Float, Format, InputScale, Matrix, Minifloat, Scaling, Shape, Trellis, Weights};
 use crate::sampling::mix;
 
 /// Elements that one task fills.
@@ -112,7 +112,9 @@ fn minifloats(mini: Minifloat, key: u64, shape: Shape, outputs: Range<usize>) ->
     let typical_weight = if mini.bits() == 4 { 3.5 } else { 115.0 } * (shape.inputs as f32).sqrt();
     let factor = |output| f64::from((1.0 + uniform(mix(key), output) / 4.0) / typical_weight);
     let (format, factors) = (Format::Minifloat(mini), outputs.map(factor).collect());
-    Matrix { scales: scales.into(), factors, ..Matrix::new(shape, format, data) }
+    let input_scale = if mini == Minifloat::Fp8 { InputScale::Static(1.0 / 16.0) } else { InputScale::ByRow };
+    let input_scale = mini.may_narrow_inputs().then_some(input_scale);
+    Matrix { scales: scales.into(), factors, input_scale, ..Matrix::new(shape, format, data) }
 }
 
 fn key(name: &str) -> u64 {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use anyhow::Result;
 use half::{bf16, f16};
 
-use super::{Minifloat, OnDisk, Scaling, Trellis};
+use super::{InputScale, Minifloat, OnDisk, Scaling, Trellis};
 
 /// Named tensors. A matrix is named by its module (`lm_head`), a vector by its tensor (`model.norm.weight`).
 ///
@@ -135,12 +135,14 @@ pub struct Matrix<'a> {
     pub biases: Cow<'a, [u8]>,
     /// One for each output of a minifloat matrix. Some checkpoints store a divisor, which f32 could not stand in for.
     pub factors: Vec<f64>,
+    pub input_scale: Option<InputScale>,
 }
 
 impl<'a> Matrix<'a> {
     /// With no scales, biases or factors.
     pub fn new(shape: Shape, format: Format, data: impl Into<Cow<'a, [u8]>>) -> Self {
-        Self { shape, format, data: data.into(), scales: Cow::default(), biases: Cow::default(), factors: Vec::new() }
+        let (scales, biases, factors) = Default::default();
+        Self { shape, format, data: data.into(), scales, biases, factors, input_scale: None }
     }
 
     /// The bytes of the tile of a trellis that has this weight.
@@ -177,12 +179,13 @@ impl<'a> Matrix<'a> {
             rows.concat().into()
         });
         let factors = (0..outputs).filter_map(|output| self.factors.get(source(output)).copied()).collect();
-        Matrix { shape, format: self.format, data, scales, biases, factors }
+        Matrix { shape, format: self.format, data, scales, biases, factors, input_scale: self.input_scale }
     }
 
     pub fn into_owned(self) -> Matrix<'static> {
         let [data, scales, biases] = [self.data, self.scales, self.biases].map(|bytes| bytes.into_owned().into());
-        Matrix { shape: self.shape, format: self.format, data, scales, biases, factors: self.factors }
+        let Self { shape, format, factors, input_scale, .. } = self;
+        Matrix { shape, format, data, scales, biases, factors, input_scale }
     }
 
     /// The first outputs and inputs of a dense matrix.

@@ -20,6 +20,10 @@ const BACKENDS: [(&str, Choice); 5] = [
     ("mlx", Choice::Metal),
 ];
 
+/// Each with whether FP8 weights may take FP8 activations.
+const PRECISIONS: [(&str, (Precision, bool)); 3] =
+    [("auto", (Precision::Auto, false)), ("full", (Precision::Full, false)), ("checkpoint", (Precision::Full, true))];
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device")]
 pub struct DeviceArgs {
@@ -39,10 +43,11 @@ pub struct DeviceArgs {
     /// CPU threads [default: one a physical core]
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=MOST_THREADS as u64))]
     threads: Option<usize>,
-    /// `full` never rounds activations below 16 bits; `auto` uses int8 with quantised weights on the CPU
+    /// `full` never rounds activations below 16 bits; `auto` uses int8 with quantised weights on the CPU;
+    /// `checkpoint` is `full`, but for an FP8 checkpoint's own activations on a card with FP8 instructions
     #[arg(long, default_value = "auto")]
-    #[arg(value_parser = one_of(&[("auto", Precision::Auto), ("full", Precision::Full)]))]
-    precision: Precision,
+    #[arg(value_parser = one_of(&PRECISIONS))]
+    precision: (Precision, bool),
     /// Pack an unquantised checkpoint at load, as MLX would
     #[arg(long, value_name = "BITS", value_parser = one_of(&[("4", 4usize), ("8", 8)]))]
     pub quantize: Option<usize>,
@@ -56,9 +61,9 @@ pub struct DeviceArgs {
 
 impl DeviceArgs {
     pub fn open(&self) -> Result<Box<dyn Backend>> {
-        let &Self { backend: choice, device, base_kernels, threads, precision, .. } = self;
+        let &Self { backend: choice, device, base_kernels, threads, precision: (precision, fp8_inputs), .. } = self;
         let keep_warm = Duration::from_secs(self.keep_warm);
-        select::open(&Options { choice, device, base_kernels, keep_warm, threads, precision }, notice)
+        select::open(&Options { choice, device, base_kernels, keep_warm, threads, precision, fp8_inputs }, notice)
     }
 
     /// A model with its keys and values stored as asked. Says which flags it has no use for.

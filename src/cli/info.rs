@@ -24,6 +24,7 @@ const DEVICE: Options = Options {
     keep_warm: Duration::ZERO,
     threads: None,
     precision: Precision::Auto,
+    fp8_inputs: false,
 };
 
 #[derive(clap::Args)]

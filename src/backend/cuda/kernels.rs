@@ -13,14 +13,15 @@ use crate::program::KvType;
 /// The rows in each matmul kernel's tile.
 pub const TILE_ROWS: [usize; 5] = [8, 16, 32, 64, 128];
 /// And in each of those for experts.
-pub const ROUTED_ROWS: [usize; 2] = [8, 32];
+pub const ROUTED_ROWS: [usize; 2] = [8, 64];
 /// The modules that come before those of the formats.
 const SHARED_MODULES: usize = 2;
-/// And the two after them, counted from the end.
-const PACKED: usize = 2;
-const BRAIDED: usize = 1;
+/// And the three after them, counted from the end.
+const PACKED: usize = 3;
+const BRAIDED: usize = 2;
+const FLOAT8_INPUTS: usize = 1;
 
-/// The two sets give the same bits.
+/// The two sets give the same bits, but for FP8 activations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KernelSet {
     /// Compute capability 8.0 and up.
@@ -30,24 +31,27 @@ pub enum KernelSet {
 }
 
 macro_rules! ptx {
-    ($architecture:literal) => {
-        ptx!($architecture: "portable", "attention", "matmul_bf16", "matmul_f16", "matmul_f32", "matmul_affine4",
+    ($architecture:literal, $with_fp8:literal) => {
+        ptx!($architecture, $with_fp8: "portable", "attention", "matmul_bf16", "matmul_f16", "matmul_f32", "matmul_affine4",
             "matmul_affine8", "matmul_affine4wide", "matmul_affine8wide", "matmul_planes4", "matmul_planes8",
             "matmul_planes4wide", "matmul_planes8wide", "matmul_float4", "matmul_float8",
             "matmul_trellishalves", "matmul_trellisbytes", "packed", "braided")
     };
-    ($architecture:literal: $($module:literal),*) => {
-        &[$(include_str!(concat!("../../../kernels/ptx/", $architecture, "/", $module, ".ptx"))),*]
+    ($architecture:literal, $with_fp8:literal: $($module:literal),*) => {
+        &[
+            $(include_str!(concat!("../../../kernels/ptx/", $architecture, "/", $module, ".ptx")),)*
+            include_str!(concat!("../../../kernels/ptx/", $with_fp8, "/float8_inputs.ptx")),
+        ]
     };
 }
 
 impl KernelSet {
     /// The portable kernels, attention, a module for each [`Unpacker`] in its order, that for packed keys and values,
-    /// and that of [`BraidedKernels`].
+    /// that of [`BraidedKernels`], and that of [`Float8Kernels`].
     pub fn modules(self) -> &'static [&'static str] {
         match self {
-            Self::Base => ptx!("sm_80"),
-            Self::Hopper => ptx!("sm_90a"),
+            Self::Base => ptx!("sm_80", "sm_89"),
+            Self::Hopper => ptx!("sm_90a", "sm_90a"),
         }
     }
 }
@@ -57,6 +61,7 @@ pub struct Kernels {
     bf16: PagedKernels<Function>,
     packed: OnceLock<PagedKernels<Function>>,
     braided: OnceLock<BraidedKernels<Function>>,
+    float8: OnceLock<Float8Kernels>,
     formats: Vec<OnceLock<FormatKernels>>,
     set: KernelSet,
     shared_bytes: usize,
@@ -66,6 +71,22 @@ struct FormatKernels {
     embed: Function,
     matmul: Vec<Function>,
     routed: Vec<Function>,
+}
+
+/// For FP8 weights with FP8 activations.
+pub struct Float8Kernels {
+    pub narrow_inputs: Function,
+    matmul: Vec<Function>,
+}
+
+impl Float8Kernels {
+    pub fn matmul(&self, tile_rows: usize) -> &Function {
+        &self.matmul[tile_index(tile_rows)]
+    }
+}
+
+fn tile_index(tile_rows: usize) -> usize {
+    (tile_rows / TILE_ROWS[0]).ilog2() as usize
 }
 
 fn paged(portable: &Arc<Module>, attention: &Arc<Module>, shared_bytes: usize) -> Result<PagedKernels<Function>> {
@@ -94,6 +115,7 @@ impl Kernels {
             bf16: paged(portable, attention, shared_bytes)?,
             packed: OnceLock::new(),
             braided: OnceLock::new(),
+            float8: OnceLock::new(),
             formats: formats.chain(rare.iter().map(|_| Ok(OnceLock::new()))).collect::<Result<_>>()?,
             set,
             shared_bytes,
@@ -118,6 +140,13 @@ impl Kernels {
         })
     }
 
+    pub fn add_float8(&self, context: &Arc<Context>) -> Result<bool> {
+        self.add_module(context, self.set.modules().len() - FLOAT8_INPUTS, &self.float8, |module| {
+            let matmul = sizes("matmul", &TILE_ROWS, |name| module.function(name, self.shared_bytes))?;
+            Ok(Float8Kernels { narrow_inputs: module.function("narrow_inputs", 0)?, matmul })
+        })
+    }
+
     fn add_module<T>(
         &self,
         context: &Arc<Context>,
@@ -132,6 +161,10 @@ impl Kernels {
         self.braided.get().expect("a runner adds them when it loads")
     }
 
+    pub fn float8(&self) -> &Float8Kernels {
+        self.float8.get().expect("a runner adds them when it loads")
+    }
+
     pub fn paged(&self, stored: KvType) -> &PagedKernels<Function> {
         if stored.is_packed() { self.packed.get().expect("a runner adds them when it loads") } else { &self.bf16 }
     }
@@ -141,7 +174,7 @@ impl Kernels {
     }
 
     pub fn matmul(&self, unpacker: Unpacker, tile_rows: usize) -> &Function {
-        &self.format(unpacker).matmul[(tile_rows / TILE_ROWS[0]).ilog2() as usize]
+        &self.format(unpacker).matmul[tile_index(tile_rows)]
     }
 
     pub fn routed(&self, unpacker: Unpacker, tile: usize) -> &Function {
@@ -155,7 +188,7 @@ impl Kernels {
 
 #[cfg(test)]
 mod tests {
-    use super::super::args::{Embed, Matmul, Routed};
+    use super::super::args::{Embed, Matmul, Narrow, Routed};
     use super::*;
     use crate::backend::gpu::args;
 
@@ -199,6 +232,7 @@ mod tests {
             "recall_ngrams" => size_of::<args::Recall>(),
             "echo_ngrams" => size_of::<args::Echo>(),
             "spread_groups" | "collect_groups" => size_of::<args::Group>(),
+            "narrow_inputs" => size_of::<Narrow>(),
             "embed" => size_of::<Embed>(),
             "matmul_" => size_of::<Matmul>(),
             other => panic!("no struct is known for {other}"),

@@ -10,6 +10,7 @@ mod self_check;
 #[cfg(test)]
 mod tests;
 mod tiling;
+mod workspace;
 
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
@@ -19,6 +20,7 @@ use anyhow::{Context as _, Result, anyhow, ensure};
 use self::driver::{Context, CudaStream, Function, Properties};
 use self::kernels::{KernelSet, Kernels};
 use self::pack::Unpacker;
+use self::workspace::Workspace;
 use super::Backend;
 use super::allowance::{Allowance, shared_gpu_memory};
 use super::gpu::{
@@ -29,7 +31,9 @@ use crate::checkpoint::{Float, Format, Matrix, Weights};
 use crate::program::{Capacity, KvType, Op, Program, Rule, Runner};
 
 /// Goes up with any change to an order of summation or a rounding.
-const ARITHMETIC_VERSION: u32 = 1;
+const ARITHMETIC_VERSION: u32 = 2;
+/// How far FP8 activations may take logits from the reference. E4M3 puts each matmul off by about 3%.
+pub const FP8_TOLERANCE: f32 = 0.15;
 /// An allowance for the graphs, for each op.
 const GRAPH_BYTES: usize = 256 << 10;
 /// What the driver sets aside on each multiprocessor for the delta rule's saved states, in threads' local memory.
@@ -41,6 +45,8 @@ pub struct Cuda {
     ordinal: usize,
     properties: Properties,
     set: KernelSet,
+    /// Whether FP8 weights take the FP8 activations that their checkpoint declares.
+    fp8_inputs: bool,
     kernels: Arc<Kernels>,
     context: Arc<Context>,
     /// The unpacking steps that have been checked with experts.
@@ -62,6 +68,15 @@ impl Cuda {
         Ok(cuda)
     }
 
+    /// `--precision checkpoint`, if it is `wanted` and the card has FP8 instructions.
+    pub fn with_fp8_inputs(self, wanted: bool) -> Self {
+        Self { fp8_inputs: wanted && self.properties.capability >= (8, 9), ..self }
+    }
+
+    fn may_narrow_inputs(&self, format: Format) -> bool {
+        self.fp8_inputs && matches!(format, Format::Minifloat(mini) if mini.may_narrow_inputs())
+    }
+
     fn compile(context: Arc<Context>, ordinal: usize, base_kernels: bool) -> Result<Self> {
         let properties = context.properties()?;
         let (name, (major, minor)) = (&properties.name, properties.capability);
@@ -72,6 +87,7 @@ impl Cuda {
             ordinal,
             properties,
             set,
+            fp8_inputs: false,
             kernels: Arc::new(kernels),
             context,
             routed: Arc::default(),
@@ -85,7 +101,7 @@ impl Cuda {
     /// Compiles and checks the kernels of a rarer format, the first time that it is met.
     fn prepare_format(&self, format: Format) -> Result<()> {
         if self.kernels.add(&self.context, Unpacker::of(format))?
-            && let Err(error) = self_check::run_on(self, format)
+            && let Err(error) = self_check::run_on(&self.clone().with_fp8_inputs(false), format)
         {
             self.fault.get_or_init(|| format!("the kernels for {format} weights failed their self-check: {error:#}"));
         }
@@ -107,7 +123,7 @@ impl Cuda {
     /// The same for experts, whose kernels are compiled with their format's.
     fn prepare_experts(&self, format: Format) -> Result<()> {
         let is_new = self.routed.lock().unwrap_or_else(PoisonError::into_inner).insert(Unpacker::of(format));
-        if is_new && let Err(error) = gpu::checks::check_experts(self, format) {
+        if is_new && let Err(error) = gpu::checks::check_experts(&self.clone().with_fp8_inputs(false), format) {
             self.fault.get_or_init(|| format!("the kernels for {format} experts failed their self-check: {error:#}"));
         }
         self.soundness()
@@ -127,6 +143,11 @@ impl Cuda {
     }
 }
 
+/// As in kernels/cuda/attention_split.cuh.
+fn attention_halves(head_dim: usize) -> usize {
+    head_dim.div_ceil(256)
+}
+
 impl Gpu for Cuda {
     type Kernel = Function;
     type Stream = CudaStream;
@@ -139,13 +160,11 @@ impl Gpu for Cuda {
     }
 
     fn prepare(&self, program: &Program, formats: &[Format]) -> Result<()> {
-        let sees_ahead = |op: &Op| matches!(op, Op::Attend { sight, .. } if sight.ahead);
-        ensure!(
-            program.states.iter().all(|state| state.head_dim <= 128)
-                || program.context.is_empty() && !program.ops().any(sees_ahead),
-            "the CUDA backend takes blocks only with heads of up to 128"
-        );
         formats.iter().try_for_each(|&format| self.prepare_format(format))?;
+        if formats.iter().any(|&format| self.may_narrow_inputs(format)) {
+            self.kernels.add_float8(&self.context)?;
+            self.prepare_ops("FP8 activations", || self_check::run_fp8_inputs(self))?;
+        }
         if program.ops().any(|op| matches!(op, Op::Experts(_) | Op::Grouped { .. })) {
             formats.iter().try_for_each(|&format| self.prepare_experts(format))?;
         }
@@ -164,6 +183,10 @@ impl Gpu for Cuda {
         Ok(())
     }
 
+    fn workspace_bytes(&self, program: &Program, capacity: Capacity) -> usize {
+        Workspace::bytes(self, program, capacity)
+    }
+
     fn portable(&self) -> &PortableKernels<Function> {
         &self.kernels.portable
     }
@@ -177,13 +200,19 @@ impl Gpu for Cuda {
     }
 
     fn breadth(&self, head_dim: usize) -> Breadth {
-        Breadth { queries: if head_dim > 256 { 32 } else { 64 }, tasks: 2 * self.properties.multiprocessors }
+        Breadth { queries: 64, tasks: 2 / attention_halves(head_dim) * self.properties.multiprocessors }
     }
 
-    /// A block has two stages of keys and values, and takes tasks in turn.
+    /// A block has two stages of keys and values, and room for any halves' scores. It takes tasks in turn.
     fn attention_grid(Geometry { head_dim, breadth, .. }: Geometry, _spans: usize) -> Grid {
-        let keys = (8192 / head_dim).min(64);
-        Grid { parts: breadth.tasks, rows: 1, threads: 128, shared_bytes: 2 * 2 * keys * head_dim * 2 }
+        let (keys, halves) = ((8192 / head_dim).min(64), attention_halves(head_dim));
+        let scores = if halves > 1 { halves * breadth.queries * keys * size_of::<f32>() } else { 0 };
+        Grid {
+            parts: breadth.tasks,
+            rows: 1,
+            threads: 128 * halves,
+            shared_bytes: 2 * 2 * keys * head_dim * 2 + scores,
+        }
     }
 
     fn pack(layout: &Layout, parts: &[Matrix], words: &mut [u32]) {
@@ -212,14 +241,16 @@ impl Backend for Cuda {
     fn activations(&self, format: Format) -> &'static str {
         match format {
             Format::Dense(Float::F32) => "bf16 (each weight is kept as two bf16 terms, 16 significant bits)",
+            _ if self.may_narrow_inputs(format) => "FP8 (where the checkpoint declares it, and not in routed experts)",
             _ => "bf16",
         }
     }
 
-    /// The two kernel sets give the same bits, so it does not name them.
+    /// It names the kernel set only where the two differ.
     fn arithmetic(&self) -> String {
         let (major, minor) = self.properties.capability;
-        format!("cuda-sm{major}{minor}-bf16-v{ARITHMETIC_VERSION}")
+        let inputs = if self.fp8_inputs { format!("fp8-{:?}", self.set) } else { "bf16".into() };
+        format!("cuda-sm{major}{minor}-{inputs}-v{ARITHMETIC_VERSION}")
     }
 
     fn free_memory(&self) -> Result<usize> {

@@ -2,8 +2,9 @@
 
 use anyhow::{Context, Result};
 
-use super::Cuda;
+use super::driver::Properties;
 use super::pack::Unpacker;
+use super::{Cuda, FP8_TOLERANCE};
 use crate::backend::check::{Probe, packing_tolerance, sampling_settings};
 use crate::backend::gpu::checks::{braided_probes, check_braided, check_rotations, tolerance};
 use crate::backend::gpu::{HEAD_DIMS, KEY_DIMS};
@@ -66,7 +67,7 @@ pub fn run_mamba(cuda: &Cuda) -> Result<()> {
     })
 }
 
-/// Runs a window and the ops that come with it, under each of attention's two masks, beside heads twice as wide.
+/// Runs a window and the ops that come with it, beside heads twice as wide.
 pub fn run_sliding(cuda: &Cuda, stored: KvType) -> Result<()> {
     [128, 256].into_iter().try_for_each(|head_dim| {
         let probe = Probe {
@@ -80,6 +81,13 @@ pub fn run_sliding(cuda: &Cuda, stored: KvType) -> Result<()> {
     })
 }
 
+/// Runs both kinds of scale, for weights and for inputs.
+pub fn run_fp8_inputs(cuda: &Cuda) -> Result<()> {
+    [Minifloat::Fp8, Minifloat::BlockFp8]
+        .into_iter()
+        .try_for_each(|mini| check(cuda, Probe::small(Format::Minifloat(mini))))
+}
+
 pub fn run_braided(cuda: &Cuda) -> Result<()> {
     braided_probes()
         .into_iter()
@@ -87,10 +95,14 @@ pub fn run_braided(cuda: &Cuda) -> Result<()> {
 }
 
 fn check(cuda: &Cuda, probe: Probe) -> Result<()> {
+    // On few multiprocessors, a small model's matmuls share units, and attention joins the splits of a chunk itself.
+    let few = Cuda { properties: Properties { multiprocessors: 9, ..cuda.properties.clone() }, ..cuda.clone() };
     // The text crosses attention's first tile and its first split.
-    let mut trial = probe.load(cuda, 140, 128)?;
-    trial.check_accuracy(4, tolerance(probe) + packing_tolerance(probe.stored))?;
+    let mut trial = probe.load(&few, 140, 128)?;
+    let narrowing = if cuda.may_narrow_inputs(probe.format) { FP8_TOLERANCE } else { 0.0 };
+    trial.check_accuracy(4, tolerance(probe) + packing_tolerance(probe.stored) + narrowing)?;
     trial.check_chunks(&[10, 30, 60, 40])?;
+    trial.check_chunks(&[12, 128])?;
     trial.check_sharing(128)?;
     trial.check_tree(123, 16)?;
     if probe.hybrid.is_some() {

@@ -33,6 +33,10 @@ fn on_both_sets(probes: impl IntoIterator<Item = Probe>, check: impl Fn(&Cuda, P
     }
 }
 
+fn same_bits(first: &[f32], second: &[f32]) -> bool {
+    first.iter().map(|value| value.to_bits()).eq(second.iter().map(|value| value.to_bits()))
+}
+
 /// Llama 3.1 8B's layers.
 fn wide(format: Format) -> Probe {
     Probe {
@@ -123,7 +127,7 @@ fn base_and_hopper_kernels_give_the_same_bits() {
     let sets = both_sets();
     for probe in every_format().into_iter().map(sliced).chain(every_attention().into_iter().flat_map(every_kv_type)) {
         let [own, base] = sets.each_ref().map(|cuda| probe.load(cuda, 140, 1).unwrap().serial.concat());
-        assert!(own.iter().zip(&base).all(|(own, base)| own.to_bits() == base.to_bits()), "{probe:?}");
+        assert!(same_bits(&own, &base), "{probe:?}");
     }
 }
 
@@ -209,6 +213,43 @@ fn a_row_has_the_same_bits_at_the_width_of_an_8b_model() {
         trial.check_chunks(&[2, 9, 17, 33, 65, 130, 256, 512])?;
         trial.check_sharing(200)?;
         [16, 300].into_iter().try_for_each(|rows| trial.check_tree(1020, rows))
+    });
+}
+
+/// Smaller cards hand units on at other places, for experts too.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_row_has_the_same_bits_on_any_count_of_multiprocessors() {
+    let formats = [FOUR_BITS, Format::Dense(Float::F16), Format::Minifloat(Minifloat::Nvfp4)];
+    let mixed = Probe { experts: Some([6, 3]), ..sliced(FOUR_BITS) };
+    on_both_sets(formats.map(sliced).into_iter().chain([mixed]), |cuda, probe| {
+        let whole = probe.load(cuda, 300, 1)?.serial.concat();
+        [3, 7, 10, 29].into_iter().try_for_each(|multiprocessors| {
+            let small = Cuda { properties: Properties { multiprocessors, ..cuda.properties.clone() }, ..cuda.clone() };
+            let mut trial = probe.load(&small, 300, 256)?;
+            ensure!(same_bits(&trial.serial.concat(), &whole), "a row alone differs on {multiprocessors}");
+            trial.check_chunks(&[256])?;
+            trial.check_chunks(&[3, 9, 17, 33, 65])
+        })
+    });
+}
+
+/// The two sets differ here, so each is compared with itself.
+#[test]
+#[ignore = "needs an NVIDIA GPU with FP8 instructions"]
+fn fp8_activations_are_accurate_and_have_the_same_bits_in_any_company() {
+    let formats = [Minifloat::Fp8, Minifloat::BlockFp8].map(Format::Minifloat);
+    both_sets().into_iter().for_each(|cuda| check_unpacking(&cuda.with_fp8_inputs(true), true).unwrap());
+    on_both_sets(formats.map(sliced).into_iter().chain([wide(formats[1])]), |full, probe| {
+        let mut trial = probe.load(&full.clone().with_fp8_inputs(true), 520, 512)?;
+        let unrounded = probe.load(full, 1, 1)?;
+        ensure!(!same_bits(&trial.serial[0], &unrounded.serial[0]), "no input was rounded");
+        trial.check_accuracy(if probe.width > 2048 { 1 } else { 6 }, FP8_TOLERANCE)?;
+        let sizes = [3, 9, 17, 33, 65, 130, 512];
+        trial.check_chunks(&sizes)?;
+        trial.check_chunks(&[512])?;
+        sizes.into_iter().try_for_each(|rows| trial.check_tree(120, rows))?;
+        trial.check_sharing(100)
     });
 }
 

@@ -3,9 +3,10 @@
 use super::kernels::TILE_ROWS;
 use crate::backend::gpu::args::{CHUNK, LANES};
 use crate::backend::gpu::{Grid, Layout};
+use crate::checkpoint::{Float, Format};
 
 /// As in kernels/cuda/matmul.cu and ring.cuh.
-const MAX_CONSUMERS: usize = 8;
+pub const MAX_CONSUMERS: usize = 8;
 const MAX_STAGES: usize = 16;
 const RING_HEADER: usize = 2 * MAX_STAGES * 8;
 
@@ -19,6 +20,8 @@ pub struct Room {
     pub shared_bytes: usize,
     /// Whether the output may be left in slices.
     pub for_slices: bool,
+    /// Of one input.
+    pub input_bytes: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +32,8 @@ pub struct Tiling {
     pub consumers: usize,
     /// Whether one block takes all the slices of its outputs and adds them.
     pub fold: bool,
+    /// Whether blocks even out their work, by handing unfinished units on.
+    pub relay: bool,
     pub units: usize,
     pub stages: usize,
 }
@@ -45,24 +50,34 @@ impl Tiling {
     pub fn with_tiles(layout: &Layout, tile_rows: usize, row_tiles: usize, room: Room) -> Option<Self> {
         let folds = [true, false].into_iter().filter(|&fold| fold || room.for_slices);
         let options = folds.flat_map(|fold| (1..=MAX_CONSUMERS).map(move |consumers| (fold, consumers)));
-        let tilings = options.map(|(fold, consumers)| {
-            let stage_bytes = tile_rows * CHUNK * 2 + consumers * layout.tile_bytes();
+        let tilings = options.flat_map(|(fold, consumers)| {
+            let stage_bytes = tile_rows * CHUNK * room.input_bytes + consumers * layout.tile_bytes();
             let units = row_tiles * layout.strips.div_ceil(consumers) * if fold { 1 } else { layout.slices() };
             let stages = ((room.shared_bytes - RING_HEADER) / stage_bytes).min(MAX_STAGES);
-            Self { tile_rows, row_tiles, consumers, fold, units, stages }
+            [false, true].map(|relay| Self { tile_rows, row_tiles, consumers, fold, relay, units, stages })
         });
-        tilings.filter(|tiling| tiling.stages >= 2).min_by_key(|tiling| tiling.cost(layout, room))
+        tilings.filter(|tiling| tiling.stages >= 2).min_by_key(|tiling| tiling.cycles(layout, room))
     }
 
-    /// The time of the busiest multiprocessor, in no particular unit.
-    fn cost(&self, layout: &Layout, room: Room) -> usize {
-        // Storing a slice's sums takes about as long as two chunks.
-        let slices = layout.slices();
-        let chunks = if self.fold { layout.chunks + 2 * slices } else { layout.chunks.div_ceil(slices) + 2 };
-        // Narrow tiles wait for memory, which a block needs by the strip. Wide ones wait for the busiest scheduler.
-        let warps =
-            if self.tile_rows <= 32 { self.consumers.max(2) } else { self.consumers.next_multiple_of(WARPGROUP) };
-        self.units.div_ceil(room.multiprocessors) * chunks * (warps + 1)
+    /// The chunks of its longest unit.
+    fn span(&self, layout: &Layout) -> usize {
+        if self.fold { layout.chunks } else { layout.chunks.div_ceil(layout.slices()) }
+    }
+
+    /// An estimate for the busiest multiprocessor, fitted to an H100.
+    fn cycles(&self, layout: &Layout, room: Room) -> usize {
+        // A chunk waits for the busiest scheduler or for memory, and a little for the other.
+        let warp = unpacking_cycles(layout.format) + 8 * self.tile_rows;
+        let arithmetic = self.consumers.div_ceil(WARPGROUP) * warp + 200;
+        let memory = self.consumers * layout.tile_bytes() / 18 / self.row_tiles.min(4);
+        let chunk = arithmetic.max(memory) + arithmetic.min(memory) / 8;
+
+        let store = 500 + 4 * self.tile_rows * self.consumers;
+        let unit = self.span(layout) * chunk + store * if self.fold { layout.slices() } else { 1 };
+        match self.relay && self.units > room.multiprocessors {
+            true => self.units * unit / room.multiprocessors + 3 * store,
+            false => self.units.div_ceil(room.multiprocessors) * unit,
+        }
     }
 
     /// A block asks for all of its room, so that a multiprocessor never takes two while another has none.
@@ -78,6 +93,16 @@ impl Tiling {
     }
 }
 
+/// What a warp takes to unpack one tile.
+fn unpacking_cycles(format: Format) -> usize {
+    match format {
+        Format::Dense(Float::Bf16) => 100,
+        Format::Affine { bits: 4 | 8, scales: Float::Bf16, .. } => 300,
+        Format::Trellis(_) => 1400,
+        _ => 500,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -85,7 +110,7 @@ mod tests {
     use super::*;
     use crate::backend::gpu::cases::every_format;
     use crate::backend::gpu::{Product, padded_rows};
-    use crate::checkpoint::{Float, Format, Shape};
+    use crate::checkpoint::{Minifloat, Shape};
     use crate::testing::seeded;
 
     proptest! {
@@ -102,7 +127,7 @@ mod tests {
             for_slices: bool,
         ) {
             let layout = Layout::new(format, Shape { outputs, inputs: 32 * blocks }, Product::Sliced).unwrap();
-            let room = Room { multiprocessors, shared_bytes: kilobytes << 10, for_slices };
+            let room = Room { multiprocessors, shared_bytes: kilobytes << 10, for_slices, input_bytes: 2 };
             let tiling = Tiling::choose(&layout, padded_rows(rows), room);
             prop_assert!(padded_rows(rows) >= rows && tiling.tile_rows * tiling.row_tiles == padded_rows(rows));
             prop_assert!(tiling.fold || for_slices);
@@ -111,10 +136,21 @@ mod tests {
         }
     }
 
+    /// A plain deal of the 27B's MLP would leave a third of an H100 idle.
+    #[test]
+    fn a_relay_evens_out_matmuls_that_wait_for_arithmetic() {
+        let room = Room { multiprocessors: 132, shared_bytes: 150 << 10, for_slices: true, input_bytes: 2 };
+        for ((outputs, inputs), product) in [((34816, 5120), Product::Gated), ((5120, 17408), Product::Sliced)] {
+            let layout = Layout::new(Format::Minifloat(Minifloat::Nvfp4), Shape { outputs, inputs }, product).unwrap();
+            let tiling = Tiling::choose(&layout, 64, room);
+            assert!(tiling.relay && tiling.units > 132 && tiling.consumers.is_multiple_of(WARPGROUP), "{tiling:?}");
+        }
+    }
+
     #[test]
     fn narrow_matmuls_of_an_8b_model_fill_an_h100_once() {
         let format = Format::Affine { bits: 4, group: 64, scales: Float::Bf16 };
-        let room = Room { multiprocessors: 132, shared_bytes: 150 << 10, for_slices: true };
+        let room = Room { multiprocessors: 132, shared_bytes: 150 << 10, for_slices: true, input_bytes: 2 };
         let sliced = [(6144, 4096), (4096, 4096), (4096, 14336)].map(|shape| (shape, Product::Sliced));
         for ((outputs, inputs), product) in sliced.into_iter().chain([((28672, 4096), Product::Gated)]) {
             let layout = Layout::new(format, Shape { outputs, inputs }, product).unwrap();

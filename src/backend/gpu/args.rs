@@ -8,6 +8,7 @@ pub const LANES: usize = 32;
 pub const CHUNK: usize = 128;
 pub const STRIP: usize = 32;
 pub const MAX_SLICES: usize = 4;
+pub const FINE_SLICES: usize = 16;
 pub const MAX_MOVES: usize = 32;
 pub const NO_ROW: u32 = u32::MAX;
 pub const DRAW_THREADS: usize = 1024;
@@ -40,7 +41,7 @@ shared! {
     Pairing { expert: u32, seat: u32, weight: f32 }
     Routing {
         pairs: Address, tiles: Address, tile_count: Address, sitters: Address, experts: u32, chosen: u32,
-        tile_rows: u32,
+        tile_rows: u32, in_place: u32,
     }
     Relocate { states: Address, from: [u32; MAX_MOVES], to: [u32; MAX_MOVES] }
 }
@@ -68,9 +69,12 @@ shared! {
     }
     Plan: Pod { rows: u32, sequences: u32, sequences_at: u32, steps_at: u32 }
     Ancestry: Pod { earlier: [u32; 3], keep: u32, home: u32 }
-    Course: Pod { home: u32, fresh: u32, last_settled: u32, first_step: u32, steps: u32 }
+    Course: Pod { home: u32, fresh: u32, last_settled: u32, first_step: u32, steps: u32, plain_steps: u32 }
     Step: Pod { source: u32, keep: u32, load: u32, save: u32 }
-    Convolve { plan: Address, input: Projection, taps: Address, bias: Address, history: Address, kept: Address, out: Address }
+    Convolve {
+        plan: Address, input: Projection, taps: Address, bias: Address, history: Address, kept: Address, out: Address,
+        settles: u32,
+    }
     Delta {
         plan: Address, input: Address, beta: Projection, decay: Projection, skips: Address, log_rates: Address,
         biases: Address, state: Address, kept: Address, out: Address, key_heads: u32, value_heads: u32, value_dim: u32,
@@ -89,7 +93,7 @@ shared! {
     Rotate { rows: Address, from: Columns, to: Columns, signs: Address, threads: u32, inverse: u32, scale: f32 }
     Route {
         rows: Address, scores: Projection, routing: Routing, biases: Address, scales: Address, pass: Address,
-        table: Address, total: f32, by_root: u32,
+        table: Address, total: f32, by_root: u32, seats: u32,
     }
     Bases { scales: Address, width: u32 }
     Activate {

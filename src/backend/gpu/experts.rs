@@ -7,7 +7,7 @@ use super::{Memory, Stream};
 use crate::program::{Capacity, Experts, Op, Program};
 
 /// No GPU's tile has more seats, and the last may be read to its end.
-pub const LARGEST_TILE: usize = 32;
+pub const LARGEST_TILE: usize = 64;
 
 /// The shape of a program's experts, which is the same in every layer, and the most that any layer chooses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,7 +80,7 @@ impl<S: Stream> Seats<S> {
         let (experts, chosen) = (mixture.experts as u32, mixture.chosen as u32);
         Ok(Self {
             mixture,
-            routing: args::Routing { pairs, tiles, tile_count, sitters, experts, chosen, tile_rows: 0 },
+            routing: args::Routing { pairs, tiles, tile_count, sitters, experts, chosen, ..Default::default() },
             inputs: activation(inputs, mixture.width),
             hidden: activation(hidden, mixture.inner),
             results: results?,

@@ -3,11 +3,14 @@
 use anyhow::{Result, bail};
 use rayon::prelude::*;
 
-use super::args::{CHUNK, MAX_SLICES, STRIP};
+use super::args::{CHUNK, FINE_SLICES, MAX_SLICES, STRIP};
 use crate::checkpoint::{Format, Matrix, Scaling, Shape, Trellis};
 
 /// The smallest group, and the fewest inputs that a kernel unpacks.
 pub const RUN_INPUTS: usize = 32;
+
+/// So many nearly fill a large GPU with no cut in K.
+pub const MANY_OUTPUTS: usize = 10_240;
 
 /// The rows that buffers have room for. These counts are few, so that a stream can keep a recording of each.
 pub fn padded_rows(rows: usize) -> usize {
@@ -21,8 +24,11 @@ pub fn padded_rows(rows: usize) -> usize {
 /// What a matmul leaves. This follows from the program alone, and fixes the order of summation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Product {
-    /// A sum over each quarter of K, so that few outputs still give every multiprocessor work.
+    /// A sum over each quarter of K, so that few outputs still give every multiprocessor work. [`MANY_OUTPUTS`] need
+    /// only halves, which spares a wide pass some stores.
     Sliced,
+    /// The same in sixteenths, for a handful of outputs. Only connections of streams can read these.
+    Fine,
     /// One sum over all of K.
     Whole,
     /// The gated product of whole sums. The matrix is a gate stacked on an up projection.
@@ -65,11 +71,16 @@ impl Layout {
     }
 
     pub fn slices(&self) -> usize {
-        if self.product == Product::Sliced { self.chunks.min(MAX_SLICES) } else { 1 }
+        self.chunks.min(match self.product {
+            Product::Fine => FINE_SLICES,
+            Product::Sliced if self.strips * STRIP < MANY_OUTPUTS => MAX_SLICES,
+            Product::Sliced => 2,
+            Product::Whole | Product::Gated => 1,
+        })
     }
 
     /// Slice `s` is the chunks from cut `s` to the next.
-    pub fn cuts(&self) -> [usize; MAX_SLICES + 1] {
+    pub fn cuts(&self) -> [usize; FINE_SLICES + 1] {
         std::array::from_fn(|slice| slice.min(self.slices()) * self.chunks / self.slices())
     }
 
@@ -155,9 +166,10 @@ mod tests {
         let cuts = |inputs, product| {
             Layout::new(Format::Dense(Float::F16), Shape { outputs: 1, inputs }, product).unwrap().cuts()
         };
-        assert_eq!(cuts(14336, Product::Sliced), [0, 28, 56, 84, 112]);
-        assert_eq!(cuts(576, Product::Sliced), [0, 1, 2, 3, 5]);
+        assert_eq!(cuts(14336, Product::Sliced)[..5], [0, 28, 56, 84, 112]);
+        assert_eq!(cuts(576, Product::Sliced)[..5], [0, 1, 2, 3, 5]);
         assert_eq!(cuts(160, Product::Sliced)[..3], [0, 1, 2]);
+        assert_eq!(cuts(16384, Product::Fine), std::array::from_fn(|slice| 8 * slice));
         assert_eq!(cuts(4096, Product::Gated)[..2], [0, 32]);
     }
 }

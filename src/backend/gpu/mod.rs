@@ -70,6 +70,11 @@ pub trait Gpu: Backend + Clone + 'static {
         Ok(())
     }
 
+    /// What each runner keeps for this GPU's matmul. Every bit of it is set at first.
+    fn workspace_bytes(&self, _program: &Program, _capacity: Capacity) -> usize {
+        0
+    }
+
     fn portable(&self) -> &PortableKernels<Self::Kernel>;
 
     fn paged(&self, stored: KvType) -> &PagedKernels<Self::Kernel>;

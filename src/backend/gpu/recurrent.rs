@@ -110,6 +110,7 @@ impl Planner {
                 load: NONE,
                 save: if source == last_settled { 0 } else { NONE },
             }));
+            let plain_steps = (steps.len() - 1 - first_step) as u32;
             self.add_drafts(batch, sequence, &mut steps)?;
             let count = (steps.len() - first_step) as u32;
             courses.push(Course {
@@ -118,6 +119,7 @@ impl Planner {
                 last_settled,
                 first_step: first_step as u32,
                 steps: count,
+                plain_steps,
             });
         }
         self.kept = batch.sequences.iter().map(|sequence| sequence.drafts().len()).sum();

@@ -6,21 +6,24 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 
-use super::args::{self, CHUNK, DRAW_THREADS, MAX_SLICES, STRIP};
+use super::args::{self, CHUNK, DRAW_THREADS, FINE_SLICES, MAX_SLICES, STRIP};
 use super::experts::{Mixture, Seats};
 use super::groups::{self, Groups};
 use super::kinds::{Kind, partial_bytes, score_bytes};
+use super::layout::MANY_OUTPUTS;
 use super::paged::Paged;
 use super::recurrent::{self, Layer, Planner};
 use super::steering::Steerer;
 use super::transit::Transit;
 use super::upload::Encoder;
 use super::{Gpu, HEAD_DIMS, Layout, Memory, Product, Stream, padded_rows};
-use crate::checkpoint::Weights;
-use crate::program::{BufferId, Capacity, Holding, Op, Program, Role, Rope, STREAMS, Store, Streams, View};
+use crate::checkpoint::{InputScale, Weights};
+use crate::program::{BufferId, Capacity, Collapse, Holding, Op, Program, Role, Rope, STREAMS, Store, Streams, View};
 
 /// A projection with more values than this in its slices is folded by its matmul.
 const SLICED_VALUES: usize = 8 << 20;
+/// One warp takes longer over so many inputs than four and a further kernel do.
+const LONG_SUM: usize = 2048;
 /// A token's id must fit the sampler's keys.
 const MAX_VOCABULARY: usize = 1 << 24;
 /// As in kernels/portable/stripe.h and heads.h.
@@ -29,6 +32,8 @@ const WIDEST_HEAD: usize = 4096;
 
 pub struct Packed<S: Stream> {
     pub layout: Layout,
+    #[cfg_attr(target_os = "macos", expect(dead_code, reason = "only CUDA has FP8 instructions"))]
+    pub input_scale: Option<InputScale>,
     pub memory: S::Memory,
 }
 
@@ -76,6 +81,7 @@ pub struct Resident<S: Stream> {
     /// Each row's embeddings, in f32.
     pub ngrams: S::Memory,
     pub maxima: S::Memory,
+    pub workspace: S::Memory,
 }
 
 impl<S: Stream> Resident<S> {
@@ -99,11 +105,15 @@ impl<S: Stream> Resident<S> {
             let shape = held.map_or(spec.shape(), |held| held.shape(spec.shape()));
             let layout = Layout::new(spec.format(weights)?, shape, product)?;
             if held.is_some() {
-                return Ok(Arc::new(Packed { layout, memory: stream.filled(4 * layout.words(), 0)? }));
+                return Ok(Arc::new(Packed {
+                    layout,
+                    input_scale: None,
+                    memory: stream.filled(4 * layout.words(), 0)?,
+                }));
             }
             let parts = spec.parts.iter().map(|part| part.read(weights)).collect::<Result<Vec<_>>>()?;
             let memory = stream.written(layout.words(), &mut staging, |words| G::pack(&layout, &parts, words))?;
-            Ok(Arc::new(Packed { layout, memory }))
+            Ok(Arc::new(Packed { layout, input_scale: InputScale::joined(&parts), memory }))
         });
         let matrices = matrices.collect::<Result<Vec<_>>>().context("loading the weights")?;
         let vectors = program.vectors.iter().map(|spec| {
@@ -154,6 +164,7 @@ impl<S: Stream> Resident<S> {
             scores: scores?,
             ngrams: ngrams?,
             maxima: maxima?,
+            workspace: stream.filled(gpu.workspace_bytes(program, capacity), 0xff)?,
         };
         stream.wait()?;
         Ok(resident)
@@ -191,7 +202,8 @@ pub fn scratch_bytes<G: Gpu>(gpu: &G, program: &Program, capacity: Capacity) -> 
     let work = work_bytes(program, capacity).into_iter().chain(passes).chain(steering).chain(recent);
     let attention = turns.chain([partial_bytes(&kinds, capacity).iter().sum()]).filter(|_| !program.borrows_states);
     let allocations = buffers.chain(attention).chain(work).chain(padding).chain(states).chain(kept).chain(seats);
-    allocations.chain([shelf_bytes(program, capacity)]).map(|bytes| bytes + G::Stream::GRANULE).sum()
+    let single = [shelf_bytes(program, capacity), gpu.workspace_bytes(program, capacity)];
+    allocations.chain(single).map(|bytes| bytes + G::Stream::GRANULE).sum()
 }
 
 fn encoders(program: &Program, capacity: Capacity, kinds: &[Kind]) -> impl Iterator<Item = Encoder> {
@@ -216,14 +228,18 @@ fn products(program: &Program) -> Vec<Product> {
         let Op::Matmul { input, matrix, out } = **op else { continue };
         let half = program.buffers[out.0].width / 2;
         let halves = [0, half].map(|offset| View { buffer: out, offset, width: half });
-        let product = match ops.get(index + 1) {
-            // Blocks write the result while others still read the input, and two buffers of one width may be the same.
-            Some(&&Op::Glu { gate, up, .. }) if [gate, up] == halves && half != program.buffers[input.0].width => {
-                Product::Gated
-            }
-            _ if out == program.logits || Some(out) == program.readout => Product::Whole,
-            _ => Product::Sliced,
-        };
+        let inputs = program.buffers[input.0].width;
+        // Blocks write the result while others still read the input, and two buffers of one width may be the same.
+        let fuses = half != inputs && (2 * half >= MANY_OUTPUTS || inputs < LONG_SUM);
+        let product =
+            match ops.get(index + 1) {
+                Some(&&Op::Glu { gate, up, .. }) if [gate, up] == halves && fuses => Product::Gated,
+                Some(Op::Streams(
+                    Streams::Squeeze { input: read, .. } | Streams::Collapse(Collapse { raw: read, .. }),
+                )) if read.buffer == out => Product::Fine,
+                _ if out == program.logits || Some(out) == program.readout => Product::Whole,
+                _ => Product::Sliced,
+            };
         let agreed = products[matrix.0].is_none_or(|earlier| earlier == product);
         products[matrix.0] = Some(if agreed { product } else { Product::Whole });
     }
@@ -265,15 +281,23 @@ fn buffer_bytes(program: &Program, id: BufferId, capacity: Capacity) -> usize {
     let (width, rows) = (program.buffers[id.0].width, padded_rows(capacity.rows));
     let padded = width.next_multiple_of(STRIP);
     let products = products(program);
-    let stored =
-        |op: &Op| matches!(*op, Op::Matmul { matrix, out, .. } if out == id && products[matrix.0] != Product::Gated);
+    let left = program.ops().filter_map(|op| match *op {
+        Op::Matmul { matrix, out, .. } if out == id => Some(products[matrix.0]),
+        _ => None,
+    });
+    let slices = left.map(|product| match product {
+        Product::Gated => 0,
+        Product::Fine => FINE_SLICES,
+        Product::Sliced | Product::Whole => MAX_SLICES,
+    });
+    let slices = slices.max().unwrap_or(0);
     match program.buffers[id.0].role {
         Role::Stream | Role::Plain => 4 * rows * width,
         Role::Query => 2 * rows * width,
         Role::Activation => 2 * rows * width.next_multiple_of(CHUNK),
         Role::Projection if id == program.logits => 4 * capacity.outputs * padded,
-        Role::Projection if !program.ops().any(stored) => 0,
-        Role::Projection => 4 * (rows * padded).max((MAX_SLICES * rows * padded).min(SLICED_VALUES)),
+        Role::Projection if slices == 0 => 0,
+        Role::Projection => 4 * (rows * padded).max((slices * rows * padded).min(SLICED_VALUES)),
     }
 }
 

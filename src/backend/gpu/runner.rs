@@ -9,7 +9,7 @@ use super::args::{Drawn, STRIP};
 use super::recurrent::Planner;
 use super::resident::Resident;
 use super::steering::Steerer;
-use super::{Extent, Gpu, Launcher, Memory, Part, Pinned, Stream, padded_rows};
+use super::{Extent, Gpu, Launcher, Memory, Part, Pinned, Stream};
 use crate::checkpoint::Weights;
 use crate::program::{Batch, BufferId, Capacity, Holding, Outcome, Output, Program, Relocation, Runner, Store, Table};
 use crate::sampling::Candidate;
@@ -135,7 +135,7 @@ impl<G: Gpu> GpuRunner<G> {
         };
         match self.resident.transit {
             // Its launches follow the experts that are chosen, so none can be recorded.
-            Some(_) => launch(Extent { rows: padded_rows(extent.rows), ..extent }),
+            Some(_) => launch(extent),
             None => self.stream.launch_part(part, extent, launch),
         }
     }

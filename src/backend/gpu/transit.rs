@@ -109,7 +109,7 @@ fn scatter<G: Gpu>(
     gpu: &G,
     stream: &G::Stream,
     (from, unit): (Address, &Layout),
-    Packed { layout, memory }: &Packed<G::Stream>,
+    Packed { layout, memory, .. }: &Packed<G::Stream>,
     slot: usize,
 ) -> Result<()> {
     let runs = if G::CHUNKS_LEAD { unit.chunks } else { 1 };

@@ -5,7 +5,7 @@ use anyhow::{Context, Result};
 use super::Metal;
 use super::shaders::{NARROW_ROWS, float_number};
 use super::stream::MetalStream;
-use crate::backend::gpu::args::{Activation, CHUNK, Curve, LANES, MAX_SLICES, Routing, shared};
+use crate::backend::gpu::args::{Activation, CHUNK, Curve, FINE_SLICES, LANES, Routing, shared};
 use crate::backend::gpu::{
     Address, Grid, Launcher, Layout, Memory, Multiplication, Packed, RUN_INPUTS, RoutedMultiplication, Stream,
 };
@@ -24,7 +24,7 @@ shared! {
     Matrix { tiles: Address, strips: u32, chunks: u32, tile_length: u32, group_shift: u32, scale_type: u32 }
     Matmul {
         rows: Address, matrix: Matrix, input: Activation, out: Address, gated: Activation, curve: Curve,
-        cuts: [u32; MAX_SLICES + 1], slice_stride: u32, folded: u32, warps: u32,
+        cuts: [u32; FINE_SLICES + 1], slice_stride: u32, folded: u32, warps: u32,
     }
     Routed { matmul: Matmul, routing: Routing, expert_strips: u32 }
     Embed { pass: Address, table: Matrix, stream: Address, width: u32 }
@@ -87,7 +87,7 @@ pub fn multiply_routed(launcher: &Launcher<Metal>, work: &RoutedMultiplication) 
     launcher.stream.launch(kernel, grid, Routed { matmul, routing: work.routing, expert_strips: strips as u32 })
 }
 
-fn matrix_args(Packed { layout, memory }: &Packed<MetalStream>) -> Matrix {
+fn matrix_args(Packed { layout, memory, .. }: &Packed<MetalStream>) -> Matrix {
     let (group, scale_type) = match layout.format {
         Format::Affine { group, scales, .. } => (group, float_number(scales)),
         Format::Dense(float) => (CHUNK, float_number(float)),

@@ -89,6 +89,7 @@ fn with_a_broken_shader_auto_takes_the_cpu_and_metal_stops() {
         let notices = RefCell::new(String::new());
         let open = |choice| {
             let options = Options {
+                fp8_inputs: false,
                 choice,
                 device: None,
                 base_kernels: false,

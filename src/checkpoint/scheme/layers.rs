@@ -17,6 +17,8 @@ const BLOCK: [usize; 2] = [Scaling::BLOCK; 2];
 pub struct Layers {
     /// The smallest first.
     pub formats: BTreeSet<Minifloat>,
+    /// Those whose inputs are declared as FP8 with no stored scale.
+    pub dynamic: BTreeSet<Minifloat>,
     /// The first rule that matches a module holds, and None leaves it unquantised. There may be thousands of names.
     names: BTreeMap<String, Option<Minifloat>>,
     patterns: Vec<(Regex, Option<Minifloat>)>,
@@ -37,8 +39,10 @@ impl Layers {
             Some("MIXED_PRECISION") => quantized_layers.unwrap_or_default(),
             _ => [("*".to_owned(), whole)].into(),
         };
+        let by_token = layers.values().any(|it| it.quant_algo.as_deref() == Some("FP8_PER_CHANNEL_PER_TOKEN"));
+        let dynamic = by_token.then_some(Minifloat::Fp8).into_iter().collect();
         let targets = layers.into_iter().map(|(module, algorithm)| Ok((vec![module], algorithm.format()?)));
-        Self::new(ignore.or(exclude_modules), targets.collect::<Result<_>>()?)
+        Ok(Self { dynamic, ..Self::new(ignore.or(exclude_modules), targets.collect::<Result<_>>()?)? })
     }
 
     pub fn of_compressed_tensors(settings: &Settings) -> Result<Self> {
@@ -55,12 +59,19 @@ impl Layers {
         let sparsity = sparsity_config.and_then(|mut sparsity| sparsity.remove("format"));
         ensure!(sparsity.is_none_or(|format| format == "dense"), unsupported("compressed-tensors sparse"));
         ensure!(transform_config.is_none_or(|all| all.is_empty()), unsupported("compressed-tensors transformed"));
-        let mut targets = Vec::new();
-        for Group { targets: modules, weights, format } in config_groups.unwrap_or_default().into_values() {
+        let (mut targets, mut dynamic) = (Vec::new(), BTreeSet::new());
+        for Group { targets: modules, weights, input_activations, format } in
+            config_groups.unwrap_or_default().into_values()
+        {
             format.as_deref().map(check_storage).transpose()?;
-            targets.extend(weights.map(|weights| weights.format()).transpose()?.map(|format| (modules, format)));
+            let format = weights.map(Quantization::format).transpose()?;
+            let inputs = &input_activations;
+            dynamic.extend(
+                format.filter(|_| inputs["type"] == "float" && inputs["num_bits"] == 8 && inputs["dynamic"] == true),
+            );
+            targets.extend(format.map(|format| (modules, format)));
         }
-        Self::new(ignore, targets)
+        Ok(Self { dynamic, ..Self::new(ignore, targets)? })
     }
 
     /// The layout of DeepSeek's checkpoints, and of Qwen's in FP8.
@@ -77,7 +88,8 @@ impl Layers {
         if let Some(other) = fmt.filter(|fmt| fmt != "e4m3") {
             bail!(unsupported(&format!("FP8 {other:?}")));
         }
-        Self::new(modules_to_not_convert, vec![(Vec::new(), Minifloat::BlockFp8)])
+        let layers = Self::new(modules_to_not_convert, vec![(Vec::new(), Minifloat::BlockFp8)])?;
+        Ok(Self { dynamic: layers.formats.clone(), ..layers })
     }
 
     /// Before its tensors are seen, a module may go by another name than its producer's. One that no rule names
@@ -100,7 +112,7 @@ impl Layers {
         ensure!(!formats.is_empty(), "the quantization settings name no quantised weights");
         let packed = targets.into_iter().map(|(modules, format)| (modules, Some(format)));
         let lists = std::iter::once((ignored.unwrap_or_default(), None)).chain(packed);
-        let mut layers = Self { formats, names: BTreeMap::new(), patterns: Vec::new() };
+        let mut layers = Self { formats, dynamic: BTreeSet::new(), names: BTreeMap::new(), patterns: Vec::new() };
         for (text, format) in lists.flat_map(|(modules, format)| modules.into_iter().map(move |it| (it, format))) {
             match pattern(&text) {
                 Some(pattern) => layers.patterns.push((pattern, format)),
@@ -155,6 +167,8 @@ struct Group {
     #[serde(default)]
     targets: Vec<String>,
     weights: Option<Quantization>,
+    #[serde(default)]
+    input_activations: Value,
     format: Option<String>,
 }
 

@@ -138,6 +138,12 @@ impl Scheme {
         matches!(self.quantization, Quantization::Exl3 { .. })
     }
 
+    /// Whether it declares that weights in this format take FP8 inputs, whose scales are found as they come.
+    pub fn has_dynamic_inputs(&self, format: Minifloat) -> bool {
+        format.may_narrow_inputs()
+            && matches!(&self.quantization, Quantization::Scaled(it) if it.dynamic.contains(&format))
+    }
+
     /// Whether it declares weights that have a `weight_scale`.
     pub fn has_scaled_layers(&self) -> bool {
         matches!(self.quantization, Quantization::Scaled(_))

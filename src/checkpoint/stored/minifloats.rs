@@ -18,7 +18,7 @@ use safetensors::Dtype;
 
 use super::{Reading, Stored};
 use crate::checkpoint::scheme::{Scheme, unsupported};
-use crate::checkpoint::{Format, Matrix, Minifloat, Scaling, Shape, Weights};
+use crate::checkpoint::{Format, InputScale, Matrix, Minifloat, Scaling, Shape, Weights};
 
 /// The largest E2M1 code under the largest E4M3 scale.
 const NVFP4_RANGE: f64 = 6.0 * 448.0;
@@ -29,6 +29,7 @@ pub struct Parts {
     codes: String,
     scales: String,
     factors: Option<Factors>,
+    input_scale: Option<InputScale>,
 }
 
 struct Factors {
@@ -63,7 +64,7 @@ impl Stored {
     }
 
     pub(super) fn minifloat_matrix(&self, parts: &Parts, shape: Shape, reading: &Reading) -> Result<Matrix<'_>> {
-        let (Parts { format, codes, scales, factors }, outputs) = (parts, reading.outputs.clone());
+        let (Parts { format, codes, scales, factors, input_scale }, outputs) = (parts, reading.outputs.clone());
         // Kernels would take these for ordinary numbers.
         let data = self.row_bytes(codes, shape.outputs, reading)?;
         ensure!(format.bits() == 4 || !any(&data, |code| code & 0x7f == 0x7f), "{codes} holds a NaN");
@@ -83,7 +84,12 @@ impl Stored {
         };
         let factors: Vec<f64> = outputs.map(|output| own[output / (shape.outputs / own.len())]).collect();
         let shape = Shape { outputs: factors.len(), ..shape };
-        Ok(Matrix { scales, factors, ..Matrix::new(shape, Format::Minifloat(*format), data) })
+        Ok(Matrix {
+            scales,
+            factors,
+            input_scale: *input_scale,
+            ..Matrix::new(shape, Format::Minifloat(*format), data)
+        })
     }
 
     fn scaled_parts(&self, module: &str, Shape { outputs, inputs }: Shape, scales: String) -> Result<Parts> {
@@ -117,7 +123,18 @@ impl Stored {
             Minifloat::Nvfp4 => Some(self.nvfp4_factors(module)?),
             _ => None,
         };
-        Ok(Parts { format, codes, scales, factors })
+        Ok(Parts { format, codes, scales, factors, input_scale: self.input_scale(module, format) })
+    }
+
+    /// A layer that calibration never reached may have no sound scale, and then finds one for each row.
+    fn input_scale(&self, module: &str, format: Minifloat) -> Option<InputScale> {
+        let stored = self.part(module, "input_scale").filter(|_| format.may_narrow_inputs());
+        let Some(name) = stored else {
+            return self.scheme.as_ref()?.has_dynamic_inputs(format).then_some(InputScale::ByRow);
+        };
+        let sound =
+            self.vector(&name, 1).ok().map(|values| values[0]).filter(|&scale| scale.is_normal() && scale > 0.0);
+        Some(sound.map_or(InputScale::ByRow, InputScale::Static))
     }
 
     fn nvfp4_factors(&self, module: &str) -> Result<Factors> {
@@ -138,7 +155,7 @@ impl Stored {
         self.check_groups(&scales, shape, format.scaling())?;
         let factors = self.part(module, "global_scale");
         let factors = factors.map(|name| Factors { name, from_stored: |largest| largest / NVFP4_RANGE });
-        Ok(Parts { format, codes, scales, factors })
+        Ok(Parts { format, codes, scales, factors, input_scale: None })
     }
 
     fn check_groups(&self, scales: &str, Shape { outputs, inputs }: Shape, scaling: Scaling) -> Result<()> {

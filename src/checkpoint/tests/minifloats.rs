@@ -152,3 +152,34 @@ fn unsound_tensors_are_named() {
     let weights = Checkpoint::open(undeclared.path()).unwrap().weights().unwrap();
     assert_refused(weights.format("modelopt.tensor", SMALL), "no quantization settings");
 }
+
+#[test]
+fn fp8_inputs_are_found_where_a_checkpoint_declares_them() {
+    let found = |name: &str, ending: &str| {
+        let checkpoint = Checkpoint::open(&Path::new("tests/fixtures").join(name)).unwrap();
+        let (weights, file) =
+            (checkpoint.weights().unwrap(), std::fs::read(checkpoint.dir.join("model.safetensors")).unwrap());
+        let names = safetensors::SafeTensors::deserialize(&file).unwrap();
+        let module =
+            names.names().into_iter().filter_map(|it| it.strip_suffix(".weight")).find(|it| it.ends_with(ending));
+        let module = module.unwrap().to_owned();
+        let &[outputs, bytes] = names.tensor(&format!("{module}.weight")).unwrap().shape() else { panic!("{module}") };
+        let inputs = if names.tensor(&format!("{module}.weight_scale_2")).is_ok() { 2 * bytes } else { bytes };
+        weights.matrix(&module, Shape { outputs, inputs }).unwrap().input_scale
+    };
+    assert_eq!(found("llama-fp8", "q_proj"), Some(InputScale::ByRow));
+    assert_eq!(found("qwen3_5-nvfp4", "q_proj"), Some(InputScale::Static(0.01)));
+    assert_eq!(found("qwen3_5-nvfp4", "down_proj"), None);
+    assert_eq!(found("qwen3_5_moe-nvfp4", "q_proj"), Some(InputScale::ByRow));
+    assert_eq!(found("qwen3_5_moe-nvfp4", "o_proj"), None);
+}
+
+#[test]
+fn joined_projections_clip_no_input_that_one_of_them_would_keep() {
+    let joined = |scales: [Option<InputScale>; 2]| {
+        let blank = || Matrix::new(Shape { outputs: 0, inputs: 0 }, Format::Minifloat(Minifloat::Fp8), Vec::new());
+        InputScale::joined(&scales.map(|input_scale| Matrix { input_scale, ..blank() }))
+    };
+    let [small, large, by_row] = [InputScale::Static(1.0), InputScale::Static(2.0), InputScale::ByRow].map(Some);
+    assert_eq!([[small, large], [by_row, large], [small, None]].map(joined), [large, by_row, None]);
+}

@@ -17,6 +17,10 @@ pub struct LegacyArgs {
     #[arg(long, hide = true)]
     prompt_cache_over_cap: bool,
     #[arg(long, hide = true)]
+    prefill_fp8: bool,
+    #[arg(long, hide = true)]
+    no_prefill_fp8: bool,
+    #[arg(long, hide = true)]
     no_update_check: bool,
 }
 
@@ -30,6 +34,8 @@ impl LegacyArgs {
             (self.mlx_cache_gib.is_some(), "mlx-cache-gib", "workspace is set aside once, at start-up"),
             (self.lane_kernels.is_some(), "lane-kernels", "each backend chooses its kernels"),
             (self.prompt_cache_over_cap, "prompt-cache-over-cap", "the prefix cache stays within the memory budget"),
+            (self.prefill_fp8, "prefill-fp8", "a prompt has a reply's arithmetic, which `--precision checkpoint` sets"),
+            (self.no_prefill_fp8, "no-prefill-fp8", "a prompt always has a reply's arithmetic"),
             (self.no_update_check, "no-update-check", "the server never checks for updates"),
         ];
         flags.into_iter().filter(|flag| flag.0).map(|(_, flag, why)| format!("--{flag} changes nothing: {why}."))

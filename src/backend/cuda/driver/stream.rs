@@ -88,6 +88,29 @@ impl CudaStream {
         Ok(DeviceMemory { context: self.context.clone(), address, bytes })
     }
 
+    fn enqueue<Args: Copy>(&self, function: &Function, grid: Grid, mut args: Args, overlapped: bool) -> Result<()> {
+        let mut overlap = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let config = sys::CUlaunchConfig {
+            gridDimX: grid.parts as u32,
+            gridDimY: grid.rows as u32,
+            gridDimZ: 1,
+            blockDimX: grid.threads as u32,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: grid.shared_bytes as u32,
+            hStream: self.handle.0,
+            attrs: &mut overlap,
+            numAttrs: u32::from(overlapped),
+        };
+        let mut parameters = [(&raw mut args).cast::<c_void>()];
+        self.context.enter()?;
+        call!(cuLaunchKernelEx(&config, function.handle.0, parameters.as_mut_ptr(), null_mut()))
+    }
+
     /// Records the launches that `work` makes, without running them.
     fn record(&self, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let (mut recorded, mut handle) = (null_mut(), null_mut());
@@ -165,32 +188,19 @@ impl Stream for CudaStream {
         call!(cuMemcpyDtoDAsync_v2(memory.address + to as u64, memory.address + from as u64, bytes, self.handle.0))
     }
 
-    fn launch<Args: Copy>(&self, function: &Function, grid: Grid, mut args: Args) -> Result<()> {
-        let mut overlap = sys::CUlaunchAttribute {
-            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-            pad: [0; 4],
-            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
-        };
-        let config = sys::CUlaunchConfig {
-            gridDimX: grid.parts as u32,
-            gridDimY: grid.rows as u32,
-            gridDimZ: 1,
-            blockDimX: grid.threads as u32,
-            blockDimY: 1,
-            blockDimZ: 1,
-            sharedMemBytes: grid.shared_bytes as u32,
-            hStream: self.handle.0,
-            attrs: &mut overlap,
-            numAttrs: u32::from(self.overlapped),
-        };
-        let mut parameters = [(&raw mut args).cast::<c_void>()];
-        self.context.enter()?;
-        call!(cuLaunchKernelEx(&config, function.handle.0, parameters.as_mut_ptr(), null_mut()))
+    fn launch<Args: Copy>(&self, function: &Function, grid: Grid, args: Args) -> Result<()> {
+        self.enqueue(function, grid, args, self.overlapped)
+    }
+
+    fn launch_evenly<Args: Copy>(&self, function: &Function, grid: Grid, args: Args) -> Result<()> {
+        self.enqueue(function, grid, args, false)
     }
 
     /// A graph serves any number of spans, since attention's blocks take them in turn.
     fn launch_part(&self, part: Part, extent: Extent, launch: impl FnOnce(Extent) -> Result<()>) -> Result<()> {
-        let (rows, mut graphs) = (padded_rows(extent.rows), self.graphs.borrow_mut());
+        // Fewer rows than a tile has choose fewer experts, whose matmuls are then spread further.
+        let rows = padded_rows(extent.rows).min(extent.rows.next_power_of_two());
+        let mut graphs = self.graphs.borrow_mut();
         let graph = match graphs.entry((part, rows)) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(missing) => missing.insert(self.record(|| launch(Extent { rows, spans: usize::MAX }))?),

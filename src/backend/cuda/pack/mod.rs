@@ -7,7 +7,7 @@ use half::bf16;
 
 use crate::backend::gpu::args::{CHUNK, LANES, STRIP};
 use crate::backend::gpu::{Layout, place_scales};
-use crate::checkpoint::{Codebook, Float, Format, Matrix, Minifloat, Trellis};
+use crate::checkpoint::{Codebook, Float, Format, Matrix, Minifloat, Scaling, Trellis};
 
 /// The inputs of a block, and of one lane's run in it.
 const BLOCK: usize = 32;
@@ -67,9 +67,13 @@ pub fn pack(layout: &Layout, parts: &[Matrix], words: &mut [u32]) {
     layout.fill(parts, words, strip_of, |part, row, chunk, output, tile| {
         place_codes(layout.format, part.row(row), chunk, output, tile);
         place_scales(part, row, chunk, output, tile, units);
-        if layout.format == Format::Minifloat(Minifloat::BlockFp8) {
-            let scale = &mut tile[STRIP * CHUNK / 4 + output];
-            *scale = bytemuck::cast(split(f32::from_bits(*scale) * 2f32.powi(88)));
+        match layout.format {
+            Format::Minifloat(mini) if mini.bits() == 4 => count_steps(mini.scaling(), output, tile),
+            Format::Minifloat(Minifloat::BlockFp8) => {
+                let scale = &mut tile[STRIP * CHUNK / 4 + output];
+                *scale = bytemuck::cast(split(f32::from_bits(*scale) * 2f32.powi(88)));
+            }
+            _ => {}
         }
     });
 }
@@ -80,8 +84,9 @@ fn place_codes(format: Format, row: &[u8], chunk: usize, output: usize, tile: &m
         Format::Dense(_) => place_runs::<4>(row, chunk, output, tile, |words| words),
         Format::Affine { bits: 2, .. } => place_planes::<2, 2>(row, chunk, output, tile),
         Format::Affine { bits: 3, .. } => place_planes::<3, 2>(row, chunk, output, tile),
-        Format::Affine { bits: 4, .. } | Format::Minifloat(Minifloat::Mxfp4 | Minifloat::Nvfp4) => {
-            place_runs(row, chunk, output, tile, |[word]| [pair_bytes(swap_bits(word, 0x00f0_00f0, 4))]);
+        Format::Affine { bits: 4, .. } => place_runs(row, chunk, output, tile, |[word]| [pair_nibbles(word)]),
+        Format::Minifloat(Minifloat::Mxfp4 | Minifloat::Nvfp4) => {
+            place_runs(row, chunk, output, tile, |[word]| [spread_e2m1(pair_nibbles(word))]);
         }
         Format::Affine { bits: 5, .. } => place_planes::<5, 4>(row, chunk, output, tile),
         Format::Affine { bits: 6, .. } => place_planes::<6, 4>(row, chunk, output, tile),
@@ -130,10 +135,48 @@ fn place_runs<const WORDS: usize>(
             let bytes = own.as_flattened().as_chunks::<4>().0;
             let words = arrange(std::array::from_fn(|word| u32::from_le_bytes(bytes[word])));
             for (index, word) in words.into_iter().enumerate() {
-                tile[((block * WORDS + index) * LANES + output / 4 * 4 + run) * 4 + output % 4] = word;
+                tile[word_place(WORDS, block, output, run, index)] = word;
             }
         }
     }
+}
+
+/// Where in a tile one of the `words` of a run lies.
+fn word_place(words: usize, block: usize, output: usize, run: usize, word: usize) -> usize {
+    let (load, within) = if words == 2 { (output / 2 % 2, 2 * word + output % 2) } else { (word, output % 4) };
+    ((block * words + load) * LANES + output / 4 * 4 + run) * 4 + within
+}
+
+/// From four pairs of E2M1 codes, a nibble after another, to the bits that kernels/cuda/formats.cuh gives each.
+fn spread_e2m1(pairs: u32) -> u32 {
+    let bits = |pair: u32, mask: u32| pairs >> (4 * pair) & (mask * 0x0001_0001);
+    let direct = (0..3).map(|pair| (bits(pair, 7) | bits(pair, 8) << 6) << (6 - 3 * pair));
+    direct.sum::<u32>() | bits(3, 1) << 14 | bits(3, 6) << 9 | bits(3, 8) << 10
+}
+
+/// Rewrites one output's scales in a tile of E2M1 codes, as steps above the least. None of them is then zero.
+fn count_steps(scaling: Scaling, output: usize, tile: &mut [u32]) {
+    let (codes, scales) = tile.split_at_mut(STRIP * CHUNK / 8);
+    let scales: &mut [u8] = bytemuck::cast_slice_mut(scales);
+    for (group, scale) in scales[output..].iter_mut().step_by(STRIP).enumerate() {
+        *scale = match (scaling, *scale) {
+            // That one and all above it become infinite.
+            (Scaling::E8m0, code) => code.min(127 + 34),
+            (_, 0) => {
+                let early = spread_e2m1(0x00ff_00ff);
+                let kept = if group % 2 == 0 { !early } else { early };
+                (0..BLOCK / RUN).for_each(|run| codes[word_place(1, group / 2, output, run, 0)] &= kept);
+                0
+            }
+            (_, code @ 1..8) => [0, 8, 12, 16, 18, 20, 22][usize::from(code) - 1],
+            (_, code) => code + 16,
+        };
+    }
+}
+
+/// Puts the even nibbles in the low half and the odd ones in the high half.
+fn pair_nibbles(word: u32) -> u32 {
+    pair_bytes(swap_bits(word, 0x00f0_00f0, 4))
 }
 
 /// Exchanges the bits under `mask` with those `distance` higher.

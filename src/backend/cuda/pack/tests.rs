@@ -9,7 +9,8 @@ fn unpack(layout: &Layout, packed: &[u32], output: usize, input: usize) -> f32 {
     let (block, lane, at) =
         (input % CHUNK / BLOCK, output % STRIP / 4 * 4 + input % 8 / 2, input % BLOCK / 8 * 2 + input % 2);
     let half = |words: usize, word: usize| {
-        let word = tile[((block * words + word) * LANES + lane) * 4 + output % 4];
+        let (load, within) = if words == 2 { (output % 4 / 2, output % 2 + 2 * word) } else { (word, output % 4) };
+        let word = tile[((block * words + load) * LANES + lane) * 4 + within];
         (word >> (at % 2 * 16)) as u16
     };
     let whole_code = |bits: usize| half(bits / 4, at / 2 * bits / 16) >> (at / 2 * bits % 16) & ((1 << bits) - 1);
@@ -36,6 +37,15 @@ fn unpack(layout: &Layout, packed: &[u32], output: usize, input: usize) -> f32 {
             }
         }
         Format::Trellis(_) => unreachable!("`check_unpacking` reads it back through the kernels"),
+        Format::Minifloat(mini) if mini.bits() == 4 => {
+            let (word, group) = (u32::from(half(1, 0)), mini.scaling().group());
+            let moved = [word, word * 8, word * 64, (word >> 8 & 0x6c) * 0x421][at / 2];
+            let stored: &[u8] = bytemuck::cast_slice(&tile[STRIP * CHUNK / 8..]);
+            let steps = u16::from(stored[input % CHUNK / group * STRIP + output % STRIP]);
+            let scale = if group == 16 { 16 * steps + ((127 + 94 - 9) << 7) } else { (steps + 94) << 7 };
+            let [code, scale] = [moved as u16 & 0x81c0, scale].map(|bits| bf16::from_bits(bits).to_f32());
+            code * 2f32.powi(126) * (f64::from(scale / 2f32.powi(94)) * factor(layout, packed, output)) as f32
+        }
         Format::Minifloat(mini) => {
             let (stored, scaling) = (bytemuck::cast_slice(&tile[STRIP * CHUNK * mini.bits() / 32..]), mini.scaling());
             let index = input % CHUNK / scaling.group() * STRIP + output % STRIP;

@@ -2,7 +2,7 @@
 
 pub mod draws;
 
-use super::args::MAX_SLICES;
+use super::args::FINE_SLICES;
 use super::{Layout, Product};
 use crate::backend::Backend;
 use crate::backend::check::Probe;
@@ -51,7 +51,7 @@ pub fn check_refusals(gpu: &dyn Backend) {
 }
 
 /// Moves the first cut in K once a pass has more than eight rows, if a test asks for that fault.
-pub fn mutated_cuts(faulty: bool, mut cuts: [usize; MAX_SLICES + 1], rows: usize) -> [usize; MAX_SLICES + 1] {
+pub fn mutated_cuts(faulty: bool, mut cuts: [usize; FINE_SLICES + 1], rows: usize) -> [usize; FINE_SLICES + 1] {
     cuts[1] += usize::from(faulty && rows > 8 && cuts[1] + 1 < cuts[2]);
     cuts
 }

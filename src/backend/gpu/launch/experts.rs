@@ -12,7 +12,7 @@ use crate::backend::gpu::{Address, Gpu, Grid, Memory, Stream};
 use crate::program::{Experts, Gating, MatrixId, VectorId};
 
 /// As in kernels/portable/experts.h.
-const ROUTE_THREADS: usize = 256;
+const ROUTE_THREADS: usize = 512;
 const MIX_THREADS: usize = 128;
 const BENCH_SEATS: usize = 8;
 const BENCH_COLUMNS: usize = 4 * CHUNK;
@@ -33,6 +33,9 @@ pub struct RoutedMultiplication {
     /// Where the gated product of the outputs goes instead, unless it has no values.
     pub gated: args::Activation,
     pub curve: args::Curve,
+    /// The matrix that the same experts take next, if they are all on the device.
+    #[cfg_attr(target_os = "macos", expect(dead_code, reason = "only CUDA fetches ahead"))]
+    pub next: Option<MatrixId>,
 }
 
 impl<G: Gpu> Launcher<'_, G> {
@@ -43,7 +46,14 @@ impl<G: Gpu> Launcher<'_, G> {
         let tile =
             usize::from(self.rows * op.chosen > PAIRS_FOR_SMALL_TILES * op.count() && self.rows > G::ROUTED_ROWS[0]);
         let (tile_rows, results) = (G::ROUTED_ROWS[tile], seats.results.address());
-        let routing = args::Routing { chosen: op.chosen as u32, tile_rows: tile_rows as u32, ..seats.routing };
+        // In rotated bases, each expert has inputs of its own.
+        let in_place = self.rows <= BENCH_SEATS && op.bases.is_none();
+        let routing = args::Routing {
+            chosen: op.chosen as u32,
+            tile_rows: tile_rows as u32,
+            in_place: in_place.into(),
+            ..seats.routing
+        };
         let most_tiles = mixture.most_tiles(self.most_real_rows(), tile_rows);
         let each_bench = |width: usize| Grid {
             rows: most_tiles * tile_rows / BENCH_SEATS,
@@ -74,10 +84,12 @@ impl<G: Gpu> Launcher<'_, G> {
         };
         let (first, down) = (op.bases.map(|it| it.first), op.bases.map(|it| it.down));
         let curve = op.curve.map(args::Curve::from).unwrap_or_default();
-        let mut multiply = |matrix, (index, stacked): (usize, usize), input, out, gated| {
-            let packed = self.matrix(matrix);
+        let is_resident = fetching.is_none();
+        let mut multiply = |matrix, (index, stacked): (usize, usize), (input, routing), out, gated| {
+            let (packed, next) = (self.matrix(matrix), (is_resident && matrix != op.down).then_some(op.down));
             let launch = |strips, routing, most_tiles| {
-                let work = RoutedMultiplication { matrix, strips, routing, tile, most_tiles, input, out, gated, curve };
+                let work =
+                    RoutedMultiplication { matrix, strips, routing, tile, most_tiles, input, out, gated, curve, next };
                 G::routed_matmul(self, &work)
             };
             let (all, each) = (packed.layout.strips, packed.layout.strips / stacked);
@@ -98,9 +110,17 @@ impl<G: Gpu> Launcher<'_, G> {
         for index in 0..stacked {
             let bases = bases(first.map(|it| it.inputs), index, op.width);
             let args = args::Spread { routing, from: self.activation(op.input), to: seats.inputs, bases };
-            self.stream.launch(&kernels.spread_rows, each_bench(op.width), args)?;
+            if !in_place {
+                self.stream.launch(&kernels.spread_rows, each_bench(op.width), args)?;
+            }
             let gated = if is_fused { seats.hidden } else { args::Activation::default() };
-            multiply(op.first, (index, stacked), seats.inputs, sums(index), gated)?;
+            multiply(
+                op.first,
+                (index, stacked),
+                (if in_place { args.from } else { args.to }, routing),
+                sums(index),
+                gated,
+            )?;
         }
         if !is_fused {
             let [gate_bases, up_bases] =
@@ -110,7 +130,8 @@ impl<G: Gpu> Launcher<'_, G> {
             let args = args::Activate { routing, gates, ups, to, curve, gate_bases, up_bases, down_bases };
             self.stream.launch(&kernels.activate_seats, each_bench(mixture.inner), args)?;
         }
-        multiply(op.down, (0, 1), seats.hidden, results, args::Activation::default())?;
+        let seated = args::Routing { in_place: 0, ..routing };
+        multiply(op.down, (0, 1), (seats.hidden, seated), results, args::Activation::default())?;
 
         let [common, gate] = [op.shared, op.shared_gate].map(|view| self.any_projection(view));
         let (bases, out) = (bases(down.map(|it| it.outputs), 0, op.width), self.address(op.out));
@@ -122,7 +143,9 @@ impl<G: Gpu> Launcher<'_, G> {
     fn route(&self, op: &Experts, routing: args::Routing) -> Result<()> {
         let (kernels, rows) = (self.gpu.portable(), self.row_count());
         let (scores, scales, total) = (self.projection(op.scores), self.any_vector(op.scales), op.gating.total());
-        let args = args::Route { rows, scores, routing, scales, total, ..Default::default() };
+        // Fetching needs the tiles in the order of their experts.
+        let seats = self.rows == 1 && routing.in_place != 0 && self.resident.transit.is_none();
+        let args = args::Route { rows, scores, routing, scales, total, seats: seats.into(), ..Default::default() };
         let by_scores = |args| self.stream.launch(&kernels.route, self.each_row(1, ROUTE_THREADS), args);
         match op.gating {
             Gating::Softmax => by_scores(args),
@@ -133,6 +156,9 @@ impl<G: Gpu> Launcher<'_, G> {
                 self.stream.launch(&kernels.route_by_token, self.each_row(1, LANES), args)
             }
         }?;
+        if seats {
+            return Ok(());
+        }
         let once = Grid { rows: 1, ..self.each_row(1, Experts::MOST) };
         self.stream.launch(&kernels.seat_pairs, once, args::Seat { rows, routing })
     }

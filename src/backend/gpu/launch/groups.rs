@@ -40,6 +40,7 @@ impl<G: Gpu> Launcher<'_, G> {
             out: results,
             gated: args::Activation::default(),
             curve: args::Curve::default(),
+            next: None,
         };
         G::routed_matmul(self, &work)?;
         let args = args::Group { whole: self.whole(out), width: outputs as u32, ..args };

@@ -236,6 +236,12 @@ impl<'a, G: Gpu> Launcher<'a, G> {
         self.resident.buffers[buffer.0].address()
     }
 
+    /// See [`Gpu::workspace_bytes`].
+    #[cfg_attr(target_os = "macos", expect(dead_code, reason = "only CUDA has one"))]
+    pub fn workspace(&self) -> Address {
+        self.resident.workspace.address()
+    }
+
     pub fn pass(&self) -> Address {
         self.resident.passes[0].1.address()
     }

@@ -8,6 +8,8 @@ use crate::backend::gpu::{Gpu, Grid, Memory, Stream};
 use crate::program::{BufferId, Norm, Op, Opening, Rule, View};
 
 const THREADS: usize = 128;
+/// Up to so many rows, an early start gains a recurrence more than an even spread does.
+const SHORT_PASS: usize = 128;
 
 impl<G: Gpu> Launcher<'_, G> {
     pub(super) fn recurrent(&self, op: &Op) -> Result<()> {
@@ -22,8 +24,12 @@ impl<G: Gpu> Launcher<'_, G> {
                     history: resident.recurrents[state.0].state.address(),
                     kept: resident.recurrents[state.0].kept.address(),
                     out: self.address(out),
+                    settles: (self.rows == 1).into(),
                 };
                 self.stream.launch(&kernels.convolve, self.each_row(input.width / 4, THREADS), args)?;
+                if self.rows == 1 {
+                    return Ok(());
+                }
                 self.stream.launch(&kernels.settle_history, self.each_sequence(input.width / 4), args)
             }
             Op::Recur { input, rule, decay, log_rates, biases, state, out } => {
@@ -49,7 +55,8 @@ impl<G: Gpu> Launcher<'_, G> {
                     value_dim: shape.value_dim as u32,
                     floor,
                 };
-                self.stream.launch(kernels.recur(rule, shape.key_dim), self.each_sequence(4 * shape.values()), args)
+                let launch = if self.rows > SHORT_PASS { Stream::launch_evenly } else { Stream::launch };
+                launch(self.stream, kernels.recur(rule, shape.key_dim), self.each_sequence(4 * shape.values()), args)
             }
             Op::GatedNorm { input, gate, opening, norm, out } => {
                 let head_dim = resident.program.vectors[norm.gain.0].len;

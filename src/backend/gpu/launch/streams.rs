@@ -15,10 +15,10 @@ impl<G: Gpu> Launcher<'_, G> {
     pub(super) fn streams(&self, op: Streams) -> Result<()> {
         let (kernels, rows) = (self.gpu.braided(), self.row_count());
         let any_buffer = |buffer: Option<BufferId>| buffer.map_or(0, |buffer| self.address(buffer));
-        let average = |kernel, input, gates, out| {
+        let average = |(kernel, lanes): (_, usize), input, gates, out| {
             let (gates, width) = (self.any_projection(gates), self.width(out));
             let args = args::Average { rows, input, out: self.whole(out), gates, width: width as u32 };
-            self.stream.launch(kernel, self.each_row(width / 4, COLUMN_THREADS), args)
+            self.stream.launch(kernel, self.each_row(lanes * width / 4, COLUMN_THREADS), args)
         };
         match op {
             Streams::Inject { streams, delta, gates, norm, out } => {
@@ -28,8 +28,10 @@ impl<G: Gpu> Launcher<'_, G> {
                 let args = args::Inject { rows, streams, gain, delta, gates, out, epsilon };
                 self.stream.launch(&kernels.inject_streams, self.blocks(STREAMS, STRIPE_THREADS), args)
             }
-            Streams::Squeeze { input, out } => average(&kernels.squeeze_gates, self.columns(input), None, out),
-            Streams::Average { input, gates, out } => average(&kernels.average_streams, self.whole(input), gates, out),
+            Streams::Squeeze { input, out } => average((&kernels.squeeze_gates, 1), self.columns(input), None, out),
+            Streams::Average { input, gates, out } => {
+                average((&kernels.average_streams, STREAMS), self.whole(input), gates, out)
+            }
             Streams::Remix { streams, delta, mixes, out } => {
                 let (grid, delta) =
                     (self.each_row(self.width(out) / STREAMS / 4, COLUMN_THREADS), self.any_projection(delta));

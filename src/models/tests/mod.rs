@@ -83,15 +83,23 @@ fn run(runner: &mut dyn Runner, tokens: &[u32]) -> Logits {
     logits
 }
 
-/// Every row that `compute` gives, but for some `outliers`, is within `tolerance` of transformers'.
-fn check(dir: &Path, tolerance: f32, outliers: usize, compute: impl Fn(&Program, &dyn Weights, &[u32]) -> Logits) {
+/// Some of transformers' logits for a checkpoint's text, by `name`, and those that `compute` gives.
+fn beside_transformers<const N: usize>(
+    dir: &Path,
+    names: [&str; N],
+    compute: impl Fn(&Program, &dyn Weights, &[u32]) -> Logits,
+) -> ([Logits; N], Logits) {
     let checkpoint = Checkpoint::open(dir).unwrap();
     let file = fs::read(dir.join("expected.safetensors")).unwrap();
     let file = SafeTensors::deserialize(&file).unwrap();
-    let expected = rows(&file, "logits", Float::F32);
     let (family, weights) = (Family::of(&checkpoint.config).unwrap(), checkpoint.weights().unwrap());
     let model = family.build_for(&checkpoint.config, &|name| weights.shape(name)).unwrap();
-    let got = compute(&model.program, &weights, &tokens(&file));
+    (names.map(|name| rows(&file, name, Float::F32)), compute(&model.program, &weights, &tokens(&file)))
+}
+
+/// Every row that `compute` gives, but for some `outliers`, is within `tolerance` of transformers'.
+fn check(dir: &Path, tolerance: f32, outliers: usize, compute: impl Fn(&Program, &dyn Weights, &[u32]) -> Logits) {
+    let ([expected], got) = beside_transformers(dir, ["logits"], compute);
     assert!(expected.len() > PAGE_SLOTS);
     let worst = check_close(&expected, &got, tolerance, outliers).unwrap_or_else(|error| panic!("{dir:?}: {error}"));
     println!("{}: the worst of {} rows is off by {worst:.1e}", dir.display(), got.len());
@@ -188,22 +196,7 @@ fn metal_matches_transformers() {
 }
 
 #[cfg(not(target_os = "macos"))]
-mod cuda {
-    use super::*;
-    use crate::backend::cuda::Cuda;
-
-    #[test]
-    #[ignore = "needs an NVIDIA GPU"]
-    fn matches_transformers() {
-        check_gpu(&Cuda::open(0, false).unwrap());
-    }
-
-    #[test]
-    #[ignore = "needs an NVIDIA GPU, and TENSORFOLD_CHECKPOINT set to the output of `tests/checkpoints.py wide`"]
-    fn matches_transformers_on_a_given_checkpoint() {
-        check_given_checkpoint(&Cuda::open(0, false).unwrap());
-    }
-}
+mod cuda;
 
 /// How close one set of logits is to another.
 struct Agreement {
@@ -214,6 +207,16 @@ struct Agreement {
 }
 
 impl Agreement {
+    /// Under `--precision full`, on so many passages.
+    fn with_the_cpu(gpu: &dyn Backend, checkpoint: &Checkpoint, weights: &dyn Weights, count: usize) -> Self {
+        let (program, texts) = (build(&checkpoint.config).unwrap().program, passages(checkpoint, count));
+        let logits = |backend: &dyn Backend| -> Logits {
+            let mut runner = load(backend, &program, weights, PASSAGE);
+            texts.iter().flat_map(|text| run(&mut *runner, text)).collect()
+        };
+        Self::of(&logits(&Cpu::new(Cpu::default_threads(), Precision::Full).unwrap()), &logits(gpu))
+    }
+
     fn of(exact: &Logits, got: &Logits) -> Self {
         assert_eq!(exact.len(), got.len());
         let best = |row: &[f32]| (0..row.len()).fold(0, |best, id| if row[id] > row[best] { id } else { best });
@@ -282,15 +285,10 @@ fn passages(checkpoint: &Checkpoint, count: usize) -> Vec<Vec<u32>> {
 #[ignore = "needs a Mac or clang, and TENSORFOLD_CHECKPOINT set to the folder of a real checkpoint"]
 fn apple_s_shaders_agree_with_the_cpu_on_real_text() {
     let checkpoint = Checkpoint::open(&folder_from("TENSORFOLD_CHECKPOINT")).unwrap();
-    let (program, texts) = (build(&checkpoint.config).unwrap().program, passages(&checkpoint, 2));
-    let weights = Quantized::new(Arc::new(checkpoint.weights().unwrap()), 4);
-    let logits = |backend: &dyn Backend| -> Logits {
-        let mut runner = load(backend, &program, &weights, PASSAGE);
-        texts.iter().flat_map(|text| run(&mut *runner, text)).collect()
-    };
-    let exact = logits(&Cpu::new(Cpu::default_threads(), Precision::Full).unwrap());
-    let Agreement { top1, divergence } = Agreement::of(&exact, &logits(&crate::backend::metal::tests::unchecked()));
-    println!("{} tokens: {top1:.1}%, KL {divergence:.1e}", exact.len());
+    let (metal, weights) =
+        (crate::backend::metal::tests::unchecked(), Quantized::new(Arc::new(checkpoint.weights().unwrap()), 4));
+    let Agreement { top1, divergence } = Agreement::with_the_cpu(&metal, &checkpoint, &weights, 2);
+    println!("{top1:.1}%, KL {divergence:.1e}");
     assert!(divergence < 1e-3);
 }
 
