@@ -27,7 +27,8 @@ template <u32 GROUPS> INLINE void hand_over(const Sums<GROUPS>& sums, uint4* rel
     }
 }
 
-// The block before started first, and did that unit before any other that it could wait for.
+// The block before does that unit ahead of any that it could wait for. Where the card cannot hold all blocks at once,
+// this assumes that they start in order, as they do on every known card.
 template <u32 GROUPS> INLINE void take_over(Sums<GROUPS>& sums, uint4* relay, bool stored) {
     u32 largest;
     do {

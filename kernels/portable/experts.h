@@ -1,7 +1,8 @@
 // Routed experts, around their two matmuls: each row's choices, their grouping by expert, and the sum of the results.
 //
-// A *pair* is one choice of one row. It gets a *seat*, a row of the experts' buffers, among those of its expert. Which
-// seat is left to chance, since a matmul gives a row the same bits anywhere.
+// A *pair* is one choice of one row. It gets a *seat*, a row of the experts' buffers, among those of its expert. In
+// place, that is the row's own among them. Otherwise it is left to chance, since a matmul gives a row the same bits
+// anywhere.
 #pragma once
 
 #define MOST_EXPERTS 1024u

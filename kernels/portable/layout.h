@@ -153,7 +153,7 @@ struct Routing {
     u32 experts, chosen;
     // The most seats in a tile, a multiple of 8.
     u32 tile_rows;
-    // Whether one tile holds the whole pass. Each chosen expert then seats every row, and reads them where they are.
+    // Whether each chosen expert seats all of the pass's few rows, and a matmul reads its inputs from those.
     u32 in_place;
 };
 

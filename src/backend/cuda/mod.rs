@@ -35,7 +35,7 @@ const ARITHMETIC_VERSION: u32 = 2;
 /// How far FP8 activations may take logits from the reference. E4M3 puts each matmul off by about 3%.
 pub const FP8_TOLERANCE: f32 = 0.15;
 /// An allowance for the graphs, for each op.
-const GRAPH_BYTES: usize = 256 << 10;
+const GRAPH_BYTES: usize = 320 << 10;
 /// What the driver sets aside on each multiprocessor for the delta rule's saved states, in threads' local memory.
 const LEVEL_BYTES: usize = 2048 * 8 * 128;
 

@@ -13,7 +13,7 @@ use std::mem::offset_of;
 use anyhow::Result;
 
 pub use self::experts::RoutedMultiplication;
-use super::args::{self, DRAW_THREADS, LANES, Pass, STRIP};
+use super::args::{self, DRAW_THREADS, LANES, MAX_SLICES, Pass, STRIP};
 use super::resident::Resident;
 use super::steering::Steerer;
 use super::{Address, Extent, Gpu, Grid, Memory, Packed, Part, Product, Stream, padded_rows};
@@ -271,6 +271,12 @@ impl<'a, G: Gpu> Launcher<'a, G> {
     }
 
     fn projection(&self, view: View) -> args::Projection {
+        assert!(self.slices[view.buffer.0] <= MAX_SLICES, "only a connection of streams can read so many slices");
+        self.fine_projection(view)
+    }
+
+    /// For a kernel that can read a [`Product::Fine`] one.
+    fn fine_projection(&self, view: View) -> args::Projection {
         args::Projection {
             values: self.address(view.buffer) + 4 * view.offset as u64,
             row_stride: self.width(view.buffer).next_multiple_of(STRIP) as u32,

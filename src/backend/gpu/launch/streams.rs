@@ -22,13 +22,16 @@ impl<G: Gpu> Launcher<'_, G> {
         };
         match op {
             Streams::Inject { streams, delta, gates, norm, out } => {
-                let ([delta, gates], (gain, epsilon)) =
-                    ([delta, gates].map(|it| self.any_projection(it)), self.norm(Some(norm)));
+                let (delta, (gain, epsilon)) = (self.any_projection(delta), self.norm(Some(norm)));
+                let gates = gates.map(|gates| self.fine_projection(gates)).unwrap_or_default();
                 let (streams, out) = (self.address(streams), self.activation(out));
                 let args = args::Inject { rows, streams, gain, delta, gates, out, epsilon };
                 self.stream.launch(&kernels.inject_streams, self.blocks(STREAMS, STRIPE_THREADS), args)
             }
-            Streams::Squeeze { input, out } => average((&kernels.squeeze_gates, 1), self.columns(input), None, out),
+            Streams::Squeeze { input, out } => {
+                let input = Columns { wide: self.fine_projection(input), ..Columns::default() };
+                average((&kernels.squeeze_gates, 1), input, None, out)
+            }
             Streams::Average { input, gates, out } => {
                 average((&kernels.average_streams, STREAMS), self.whole(input), gates, out)
             }
@@ -46,7 +49,7 @@ impl<G: Gpu> Launcher<'_, G> {
                     bases: self.vector(bases),
                     gain: self.vector(norm.gain),
                     mixes: any_buffer(mixes),
-                    raw: self.projection(raw),
+                    raw: self.fine_projection(raw),
                     out: self.activation(out),
                     floor,
                     epsilon: norm.epsilon,
