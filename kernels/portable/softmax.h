@@ -1,7 +1,8 @@
 // A partial result of attention, and the one rule by which two are joined.
 //
 // A partial holds a head's weighted sum of values, then a quad with the largest score and the sum of the masses,
-// both sums relative to that score. Partials lie as [partial][head][head_dim + 4].
+// both sums relative to that score. Attention may use the rest of that quad. Partials lie as
+// [partial][head][head_dim + 4].
 #pragma once
 
 // The largest score of no keys. It is finite, so that differences with it are never NaN.

@@ -132,11 +132,7 @@ impl<S: Stream> Resident<S> {
         let recurrents = program.recurrents.iter().map(|&kind| Layer::new(stream, kind, capacity));
         let [plan, maxima, scores, ngrams] = work_bytes(program, capacity).map(|bytes| stream.filled(bytes, 0));
         let [over_keys, over_pools] = partial_bytes(&kinds, capacity);
-        // The two never run at once.
-        let partials = match (lender, over_keys + over_pools) {
-            (Some(lender), bytes) if bytes <= lender.partials.bytes() => lender.partials.clone(),
-            (_, bytes) => Arc::new(stream.filled(bytes, 0)?),
-        };
+        let partials = stream.scratch(over_keys + over_pools, target.map(|target| &target.partials))?;
         let passes = encoders(program, capacity, &kinds).map(|it| Ok((it, stream.filled(4 * it.device_words(), 0)?)));
         let resident = Self {
             program: program.clone(),

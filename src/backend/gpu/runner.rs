@@ -39,7 +39,7 @@ impl<G: Gpu> GpuRunner<G> {
     }
 
     fn load_beside(
-        target: Option<&Resident<G::Stream>>,
+        target: Option<&Self>,
         gpu: &G,
         program: &Program,
         weights: &dyn Weights,
@@ -50,7 +50,7 @@ impl<G: Gpu> GpuRunner<G> {
             &program.own_matrices().map(|matrix| matrix.format(weights)).collect::<Result<Vec<_>>>()?,
         )?;
         let stream = gpu.stream()?;
-        let resident = Resident::load(gpu, &stream, program, weights, capacity, target)?;
+        let resident = Resident::load(gpu, &stream, program, weights, capacity, target.map(|it| &it.resident))?;
         let planner = match Planner::of(program, capacity) {
             Some(planner) => Some((planner, stream.pinned(Planner::max_words(capacity))?)),
             None => None,
@@ -62,7 +62,7 @@ impl<G: Gpu> GpuRunner<G> {
         Ok(Self {
             planner,
             table,
-            steerer: Steerer::new(&stream, program.vocabulary(), capacity)?,
+            steerer: Steerer::new(&stream, program.vocabulary(), capacity, target.map(|it| &it.steerer))?,
             uploads: resident
                 .passes
                 .iter()
@@ -222,7 +222,7 @@ impl<G: Gpu> Runner for GpuRunner<G> {
         ensure!(capacity.rows == rows, "a drafter's passes must be as wide as its target's");
         let is_alike = (capacity.slots, capacity.pages, capacity.sequences) == (slots, pages, sequences);
         ensure!(is_alike || !drafter.borrows_states, "a drafter must have as many pages as the target that lends them");
-        Ok(Box::new(Self::load_beside(Some(&self.resident), &self.gpu, drafter, weights, capacity)?))
+        Ok(Box::new(Self::load_beside(Some(self), &self.gpu, drafter, weights, capacity)?))
     }
 
     fn readout(&mut self, outputs: usize) -> Result<Vec<f32>> {

@@ -2,6 +2,7 @@
 //! scores written straight to the host. kernels/portable/steer.h describes the upload.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use bytemuck::cast_slice;
@@ -14,18 +15,18 @@ use crate::sampling::{Logprobs, Scoring, Steering};
 pub struct Steerer<S: Stream> {
     upload: S::Pinned,
     pub words: S::Memory,
-    pub logits: S::Memory,
+    pub logits: Arc<S::Memory>,
     pub scores: S::Pinned,
     vocabulary: usize,
 }
 
 impl<S: Stream> Steerer<S> {
-    pub fn new(stream: &S, vocabulary: usize, capacity: Capacity) -> Result<Self> {
+    pub fn new(stream: &S, vocabulary: usize, capacity: Capacity, target: Option<&Self>) -> Result<Self> {
         let [words, logits] = Self::bytes(vocabulary, capacity);
         Ok(Self {
             upload: stream.pinned(words / 4)?,
             words: stream.filled(words, 0)?,
-            logits: stream.filled(logits, 0)?,
+            logits: stream.scratch(logits, target.map(|target| &target.logits))?,
             scores: stream.pinned(capacity.outputs * size_of::<Scores>() / 4)?,
             vocabulary,
         })

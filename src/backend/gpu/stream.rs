@@ -1,5 +1,7 @@
 //! What a GPU's driver must offer: memory, and a queue of launches that run in order.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use bytemuck::Pod;
 
@@ -100,6 +102,12 @@ pub trait Stream: Send + 'static {
         let memory = self.filled(size_of_val(values), 0)?;
         self.write(&memory, 0, bytemuck::cast_slice(values))?;
         Ok(memory)
+    }
+
+    /// Memory that no pass leaves anything in. A drafter takes its target's if that is enough, as they never run at once.
+    fn scratch(&self, bytes: usize, target: Option<&Arc<Self::Memory>>) -> Result<Arc<Self::Memory>> {
+        let lent = target.filter(|memory| bytes <= memory.bytes());
+        lent.map_or_else(|| self.filled(bytes, 0).map(Arc::new), |memory| Ok(memory.clone()))
     }
 
     /// Reads `count` values, from value `first` on.
