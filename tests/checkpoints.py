@@ -3,7 +3,7 @@
     python tests/checkpoints.py fixtures    # the tiny ones in tests/fixtures; needs mlx and mlx-lm too
     python tests/checkpoints.py wide DIR    # Llama 3.1 8B's width, 2 GB; needs only torch and transformers
 
-Each folder gets an expected.safetensors, with `tokens` and their `logits`, for src/models/tests.rs.
+Each folder gets an expected.safetensors, with `tokens` and their `logits`, for src/models/tests.
 """
 
 import argparse
