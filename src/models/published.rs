@@ -109,6 +109,17 @@ fn config_of(folder: &str, list: &str) -> Value {
     }
 }
 
+/// That of the head in DeepSeek's first release leaves out the model, which its second release has too.
+fn read_list(folder: &Path, name: &str) -> Option<String> {
+    let list = fs::read_to_string(folder.join(name)).ok()?;
+    if name != "tensors.mtp-hf.tsv" {
+        return Some(list);
+    }
+    let later = read_list(folder, "tensors.hf-0731.tsv")?;
+    let model = later.lines().skip(1).filter(|line| !line.starts_with("mtp."));
+    Some(Vec::from_iter(list.lines().chain(model)).join("\n"))
+}
+
 /// A checkpoint with the published config and header, whose values are a hole in the file. Also returns its names.
 /// `name` is a folder's, followed by a list's where it has several.
 fn hollow(name: &str) -> (TempDir, BTreeSet<String>) {
@@ -117,7 +128,7 @@ fn hollow(name: &str) -> (TempDir, BTreeSet<String>) {
     fs::write(dir.path().join("config.json"), config_of(folder, main).to_string()).unwrap();
     let mut names = BTreeSet::new();
     for (list, file) in [(main, "model.safetensors"), ("mtp-tensors.tsv", "mtp-4bit.safetensors")] {
-        let Ok(list) = fs::read_to_string(source.join(list)) else { continue };
+        let Some(list) = read_list(&source, list) else { continue };
         let (mut header, mut end) = (Map::new(), 0);
         for (name, dtype, shape) in if list.starts_with("name\tdtype") { expand_numbered(&list) } else { expand(&list) }
         {
@@ -338,6 +349,7 @@ fn every_tensor_of_deepseek_v4_flash_and_its_drafters_is_used_or_knowingly_skipp
     let [_, page, _] = check_list("deepseek-v4-flash/tensors.hf-0731.tsv", 72_317);
     // 21 layers have a pool and a key for four tokens. In 20, a pool of 128 takes room in each page.
     assert_eq!(page, 2 * (21 * 16 * (512 + 128) + 20 * 512));
+    assert_eq!(check_list("deepseek-v4-flash/tensors.mtp-hf.tsv", 69_187)[1], page);
     assert_eq!(check_list("deepseek-v4-flash/tensors.mlx-4bit.tsv", 2481)[0] / 100_000_000, 74);
     assert!(check_drafter("deepseek-v4-flash/tensors.mtp-mlx.tsv", "deepseek-v4-flash", 55).block.is_none());
     let block = check_drafter("deepseek-v4-flash/tensors.dspark-mlx.tsv", "deepseek-v4-flash", 139).block.unwrap();
