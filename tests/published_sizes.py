@@ -14,9 +14,14 @@ def read(config: Path, layers: int | None) -> tuple[Settings, Settings]:
     whole = json.loads(config.read_text())
     text = whole.get("text_config", whole)
     if layers:
+        published = text.get("num_hidden_layers", 0)
         text |= {key: text[key][:layers] for key in LISTS if key in text} | {"num_hidden_layers": layers}
         linear = text.get("linear_attn_config", {})
         linear |= {key: [at for at in value if at < layers] for key, value in linear.items() if key.endswith("_layers")}
+        # Bonsai names each rotated matrix.
+        dropped = tuple(f"model.layers.{at}." for at in range(layers, published))
+        if "modules" in whole:
+            whole["modules"] = [module for module in whole["modules"] if not module["path"].startswith(dropped)]
     return whole, text
 
 
