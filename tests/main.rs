@@ -6,4 +6,5 @@ mod conversations;
 mod drafters;
 mod hub;
 mod on_disk;
+mod ranks;
 mod serve;

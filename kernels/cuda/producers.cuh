@@ -36,6 +36,8 @@ INLINE void fetch_upcoming(const RoutedArgs& args, Pacer, const Ring& last) {
     const Upcoming& next = args.upcoming;
     if (last.lane >= PARTS_A_BLOCK || next.pieces == 0) return;
     const u32 index = last.lane * gridDim.x + blockIdx.x, tiles = *args.routing.tile_count;
+    // Only other ranks' experts may have been chosen.
+    if (tiles == 0) return;
     const u32 piece = index / tiles % next.pieces, offset = index / tiles / next.pieces * PART_BYTES;
     if (offset >= next.bytes) return;
     const u8* own = next.starts[0] + u64(args.routing.tiles[index % tiles].expert) * next.bytes;

@@ -120,7 +120,9 @@ KERNEL(route_by_token, RouteArgs, LANES) {
 
 struct SeatArgs {
     DEVICE const u32* rows;
+    // Its tiles count experts from the first that this rank has. Another rank's pairs get no seat.
     Routing routing;
+    u32 first_own;
 };
 
 struct Tallies {
@@ -138,7 +140,8 @@ KERNEL_SHARING(seat_pairs, SeatArgs, MOST_EXPERTS, Tallies) {
     await_inputs();
     block_barrier();
     for (u32 pair = at.thread_id; pair < pairs; pair += MOST_EXPERTS) {
-        local_add(&shared.of[args.routing.pairs[pair].expert], 1);
+        const u32 choice = args.routing.pairs[pair].expert - args.first_own;
+        if (choice < args.routing.experts) local_add(&shared.of[choice], 1);
     }
     block_barrier();
 
@@ -159,7 +162,8 @@ KERNEL_SHARING(seat_pairs, SeatArgs, MOST_EXPERTS, Tallies) {
     block_barrier();
 
     for (u32 pair = at.thread_id; pair < pairs; pair += MOST_EXPERTS) {
-        const u32 choice = args.routing.pairs[pair].expert, row = pair / args.routing.chosen;
+        const u32 choice = args.routing.pairs[pair].expert - args.first_own, row = pair / args.routing.chosen;
+        if (choice >= args.routing.experts) continue;
         const u32 place = args.routing.in_place ? row : local_add(&shared.of[choice], 1);
         args.routing.pairs[pair].seat = shared.first_seat[choice] + place;
         args.routing.sitters[shared.first_tile[choice] * tile_rows + place] = row;
@@ -267,16 +271,47 @@ KERNEL_SHARING(activate_seats, ActivateArgs, BENCH_THREADS, Bench) {
     store_bench(shared, args.to, own.bench, at);
 }
 
+struct ParcelArgs {
+    DEVICE const u32* rows;
+    Routing routing;
+    // A row for each seat, and one for each pair.
+    DEVICE const float* results;
+    DEVICE float* to;
+    u32 first_own, width;
+};
+
+#define PARCEL_THREADS 128u
+
+// Seats are left to chance, so a rank sends its own experts' results in the order of the pairs. One thread for four
+// columns.
+KERNEL(parcel_results, ParcelArgs, PARCEL_THREADS) {
+    const u32 column = 4 * (at.part * PARCEL_THREADS + at.thread_id), chosen = args.routing.chosen;
+    if (at.row >= *args.rows || column >= args.width) return;
+    await_inputs();
+    for (u32 pair = at.row * chosen; pair < (at.row + 1) * chosen; pair++) {
+        const Pairing own = args.routing.pairs[pair];
+        if (own.expert - args.first_own >= args.routing.experts) continue;
+        const Quad result = load_quad(args.results + u64(own.seat) * args.width + column);
+        *(DEVICE Quad*)(args.to + u64(pair) * args.width + column) = result;
+    }
+}
+
+// How many ranks share how many experts, evenly and in order, and the pairs in each one's parcel. All zero for one.
+struct Owners {
+    u32 ranks, experts, pairs;
+};
+
 struct MixArgs {
     DEVICE const u32* rows;
     Routing routing;
-    // A row for each seat, as wide as `out`.
+    // As wide as `out`: a row for each seat, or every rank's parcel.
     DEVICE const float* results;
     Bases bases;
     // Either has no slices if there is none.
     Projection common, gate;
     DEVICE float* out;
     u32 width;
+    Owners owners;
 };
 
 #define MIX_THREADS 128u
@@ -297,6 +332,12 @@ KERNEL(mix_experts, MixArgs, MIX_THREADS) {
         Pairing pairs[MIX_BATCH];
         Quad results[MIX_BATCH];
         UNROLL for (u32 i = 0; i < MIX_BATCH; i++) pairs[i] = own[min(first + i, chosen - 1)];
+        if (args.owners.ranks > 0) {
+            UNROLL for (u32 i = 0; i < MIX_BATCH; i++) {
+                const u32 owner = pairs[i].expert * args.owners.ranks / args.owners.experts;
+                pairs[i].seat = owner * args.owners.pairs + at.row * chosen + min(first + i, chosen - 1);
+            }
+        }
         common = read_projection(args.common, at.row, column), gate = read_value(args.gate, at.row, 0);
         UNROLL for (u32 i = 0; i < MIX_BATCH; i++) results[i] = load_quad(columns + u64(pairs[i].seat) * width);
         UNROLL for (u32 i = 0; i < MIX_BATCH; i++) {

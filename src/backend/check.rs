@@ -10,7 +10,7 @@ pub use super::probe::{Braiding, Probe};
 pub use super::steerings::steerings;
 use crate::checkpoint::{OnDisk, Weights};
 use crate::program::{
-    Batch, Capacity, KvType, MAX_DETOUR, Node, Outcome, Output, PAGE_SLOTS, PageId, Program, Relocation, Runner,
+    Batch, Capacity, KvType, MAX_DETOUR, Node, Outcome, Output, PAGE_SLOTS, PageId, Program, Rank, Relocation, Runner,
     address, reference,
 };
 use crate::sampling::{Sampling, mix};
@@ -68,6 +68,21 @@ impl Trial {
         let expert_pool = Some(program.expert_bytes(source.as_ref())?.end * percent / 100);
         let runner = backend.load(&program, &OnDisk { source, tables: true, expert_pool }, self.runner.capacity())?;
         Ok(Self { runner, ..self })
+    }
+
+    /// The same for one rank's share. Every rank must then make the same checks.
+    pub fn shared(self, backend: &dyn Backend, rank: Rank) -> Result<Self> {
+        self.copier()(backend, rank)
+    }
+
+    /// Does that for any number of ranks, on their own threads.
+    pub fn copier(&self) -> impl Fn(&dyn Backend, Rank) -> Result<Self> + Sync {
+        let (Self { probe, tokens, serial, .. }, capacity) = (self, self.runner.capacity());
+        move |backend, rank| {
+            let program = backend.share(probe.program(), &probe.weights(), rank)?;
+            let runner = backend.load(&program, &probe.weights(), capacity)?;
+            Ok(Self { probe: *probe, runner, tokens: tokens.clone(), serial: serial.clone() })
+        }
     }
 
     /// The first `len` positions are within `tolerance` of the reference.

@@ -14,6 +14,7 @@ mod gpu;
 #[cfg(any(target_os = "macos", all(test, target_arch = "x86_64")))]
 pub mod metal;
 mod probe;
+pub mod ranks;
 mod roster;
 pub mod select;
 mod steerings;
@@ -23,8 +24,9 @@ mod unpacking;
 use anyhow::Result;
 
 use self::allowance::Allowance;
+use self::ranks::Team;
 use crate::checkpoint::{Format, Weights};
-use crate::program::{Capacity, Program, Runner};
+use crate::program::{Capacity, Program, Rank, Runner, Summation};
 
 /// One device with its precision settings.
 pub trait Backend: Send + Sync {
@@ -66,6 +68,19 @@ pub trait Backend: Send + Sync {
     /// Fails, with the reason, if the device cannot run a program whose weights are in this format. It needs no
     /// weights, so the refusal comes before they download.
     fn accepts(&self, program: &Program, format: Format) -> Result<()>;
+
+    /// How it sums each of a program's matrices, which decides where ranks may divide them.
+    fn summations(&self, program: &Program, _weights: &dyn Weights) -> Result<Vec<Summation>> {
+        Ok(program.matrices.iter().map(|matrix| Summation::unbroken(matrix.shape().inputs)).collect())
+    }
+
+    /// Compiles one rank's share of a program.
+    fn share(&self, program: Program, weights: &dyn Weights, rank: Rank) -> Result<Program> {
+        program.compile_share(weights, rank, &|whole| self.summations(whole, weights))
+    }
+
+    /// Lets it load shares for this team's rank. All of the team call it together.
+    fn join(&mut self, team: &Team) -> Result<()>;
 
     /// Loads a compiled program. Fails, with the reason, if the device cannot run its shapes or hold it.
     fn load(&self, program: &Program, weights: &dyn Weights, capacity: Capacity) -> Result<Box<dyn Runner>>;

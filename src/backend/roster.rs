@@ -123,7 +123,7 @@ mod tests {
 
     fn roster(experts: usize) -> Roster {
         let source = Arc::new(RandomWeights { format: Format::Dense(Float::Bf16) });
-        let spec = MatrixSpec { parts: vec![Part::new("downs", Shape { outputs: 12 * 32, inputs: 32 })], loan: None };
+        let spec = MatrixSpec::new(vec![Part::new("downs", Shape { outputs: 12 * 32, inputs: 32 })]);
         let weights = OnDisk { source, tables: false, expert_pool: None };
         Roster::new(&weights, &spec, Held { experts, count: 12, stacked: 1 }, true).unwrap()
     }

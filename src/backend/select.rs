@@ -70,6 +70,12 @@ pub fn open_through(
     Ok(Box::new(Cpu::new(options.threads.unwrap_or_else(Cpu::default_threads), options.precision)?))
 }
 
+/// For ranks that are all on this machine. No other thread may have started.
+pub fn keep_ranks_on_loopback() {
+    #[cfg(not(target_os = "macos"))]
+    super::cuda::keep_nccl_on_loopback();
+}
+
 /// The bytes free for a model on the device that `auto` would choose.
 pub fn memory_for_models(notice: Notice) -> Result<usize> {
     #[cfg(any(target_os = "macos", all(test, target_arch = "x86_64")))]

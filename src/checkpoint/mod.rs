@@ -103,6 +103,14 @@ impl Checkpoint {
         Ok(stamp)
     }
 
+    /// Every file that decides what its weights are.
+    pub fn files(&self) -> Result<Vec<PathBuf>> {
+        let beside = [Some(scheme::MODELOPT_CONFIG.into()), shards::side_file(&shards::list(&self.dir)).cloned()];
+        let beside = beside.into_iter().flatten().filter(|name: &String| self.dir.join(name).exists());
+        let names = [CONFIG.into()].into_iter().chain(beside).chain(shards::names(&self.dir)?);
+        Ok(names.map(|name| self.dir.join(name)).collect())
+    }
+
     /// Maps the file of an MTP head, if there is one.
     pub fn side_weights(&self) -> Result<Option<Stored>> {
         let open = |name: &String| Stored::open_side_file(&self.dir.join(name)).context(name.clone());

@@ -182,6 +182,26 @@ impl<'a> Matrix<'a> {
         Matrix { shape, format: self.format, data, scales, biases, factors, input_scale: self.input_scale }
     }
 
+    /// The matrix of some of its inputs, which start at a multiple of 128 and end at one or at the last.
+    pub fn columns(self, inputs: Range<usize>) -> Self {
+        let (whole, shape) = (self.shape, Shape { inputs: inputs.len(), ..self.shape });
+        if shape == whole {
+            return self;
+        }
+        // A trellis lies by inputs first, as if it were one row.
+        let rows = if matches!(self.format, Format::Trellis(_)) { 1 } else { whole.outputs };
+        let cut = |bytes: &[u8], place: &dyn Fn(usize) -> usize| -> Cow<'a, [u8]> {
+            let own = (0..rows).map(|row| &bytes[row * bytes.len() / rows..][place(inputs.start)..place(inputs.end)]);
+            Vec::from_iter(own).concat().into()
+        };
+        let evenly = |bytes: &[u8]| cut(bytes, &|input| bytes.len() / rows * input / whole.inputs);
+        let scales = match self.format {
+            Format::Minifloat(mini) => cut(&self.scales, &|input| mini.scaling().bytes(input)),
+            _ => evenly(&self.scales),
+        };
+        Self { shape, data: evenly(&self.data), scales, biases: evenly(&self.biases), ..self }
+    }
+
     pub fn into_owned(self) -> Matrix<'static> {
         let [data, scales, biases] = [self.data, self.scales, self.biases].map(|bytes| bytes.into_owned().into());
         let Self { shape, format, factors, input_scale, .. } = self;

@@ -10,7 +10,7 @@ use super::fetch::Described;
 use crate::backend::Backend;
 use crate::checkpoint::{Format, Quantized, Weights};
 use crate::engine::Budget;
-use crate::program::{Capacity, Held, Program, Runner, Store};
+use crate::program::{Capacity, Held, Program, Rank, Runner, Store};
 use crate::sampling;
 
 #[derive(Clone)]
@@ -46,7 +46,16 @@ impl Compiled {
 
     /// The same model, leaving these layers' outputs for a drafter.
     pub fn with_taps(&self, layers: &[usize]) -> Result<Self> {
-        Ok(Self { program: self.source.clone().with_taps(layers)?.compile(self.weights.as_ref())?, ..self.clone() })
+        let source = self.source.clone().with_taps(layers)?;
+        Ok(Self { program: source.clone().compile(self.weights.as_ref())?, source, ..self.clone() })
+    }
+
+    /// One rank's share of it.
+    pub fn share(self, backend: &dyn Backend, rank: Rank) -> Result<Self> {
+        if rank.is_alone() {
+            return Ok(self);
+        }
+        Ok(Self { program: backend.share(self.source.clone(), self.weights.as_ref(), rank)?, ..self })
     }
 
     /// The same drafter, ready for what it borrows from `target`.

@@ -7,10 +7,10 @@ use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser
 
 use super::fetch::{self, Described};
 use super::placement::Placement;
-use crate::backend::cpu::MOST_THREADS;
+use crate::backend::cpu::{Cpu, MOST_THREADS};
 use crate::backend::select::{self, Choice, Options};
 use crate::backend::{Backend, Precision};
-use crate::program::KvType;
+use crate::program::{KvType, Rank};
 
 const BACKENDS: [(&str, Choice); 5] = [
     ("auto", Choice::Auto),
@@ -57,12 +57,32 @@ pub struct DeviceArgs {
     pub kv_dtype: KvType,
     #[command(flatten)]
     pub placement: Placement,
+    #[arg(skip)]
+    pub seat: Seat,
+}
+
+/// This process's place among those that share a model.
+#[derive(Clone, Copy, Default)]
+pub struct Seat {
+    pub rank: Rank,
+    /// Whether one command started them all on this machine. They then divide its GPUs, cores and memory.
+    pub is_local: bool,
+}
+
+impl Seat {
+    /// The ranks that are known to be on this machine.
+    pub fn neighbours(self) -> usize {
+        if self.is_local { self.rank.count } else { 1 }
+    }
 }
 
 impl DeviceArgs {
     pub fn open(&self) -> Result<Box<dyn Backend>> {
         let &Self { backend: choice, device, base_kernels, threads, precision: (precision, fp8_inputs), .. } = self;
         let keep_warm = Duration::from_secs(self.keep_warm);
+        let further = if self.seat.is_local { self.seat.rank.index } else { 0 };
+        let device = if further == 0 { device } else { Some(device.unwrap_or(0).saturating_add(further)) };
+        let threads = threads.or_else(|| Some((Cpu::default_threads() / self.seat.neighbours()).max(1)));
         select::open(&Options { choice, device, base_kernels, keep_warm, threads, precision, fp8_inputs }, notice)
     }
 
@@ -70,6 +90,7 @@ impl DeviceArgs {
     pub fn describe(&self, model: &str) -> Result<Described> {
         let described = fetch::describe(model)?.with_kv_type(self.kv_dtype);
         let program = &described.model()?.1.program;
+        program.check_ranks(self.seat.rank.count)?;
         if program.kv_type() != self.kv_dtype {
             notice("--kv-dtype changes nothing: this model keeps latents, which stay in bf16");
         }

@@ -2,13 +2,17 @@
 
 use super::compiled::Compiled;
 use super::drafts::Prepared;
-use super::fetch;
+use super::fetch::{self, Described};
 use crate::backend::Backend;
+use crate::backend::ranks::{self, Mirror, Team};
 use crate::chat::Chat;
 use crate::draft::{Bounds, Costs, Desk, Drafting};
 use crate::engine::{Engine, Keeping, Limits, Policy};
+use crate::program::Runner;
 use crate::server::{self, Served};
 use crate::testing::http::Listening;
+
+const CONTEXT: usize = 128;
 
 /// What drafts, beside context copies.
 #[derive(Clone, Copy, Debug)]
@@ -19,6 +23,17 @@ pub enum Source<'a> {
 }
 
 pub fn serve(backend: &dyn Backend, name: &str, source: Source, bounds: Bounds) -> Listening {
+    lead(backend, &Team::default(), name, source, bounds)
+}
+
+struct Share {
+    described: Described,
+    target: Compiled,
+    runner: Box<dyn Runner>,
+    drafter: Option<(Prepared, Box<dyn Runner>)>,
+}
+
+fn load(backend: &dyn Backend, team: &Team, name: &str, source: Source) -> Share {
     let describe = |name: &str| fetch::describe(&format!("tests/fixtures/{name}")).unwrap();
     let described = describe(name);
     let prepared = match source {
@@ -29,13 +44,26 @@ pub fn serve(backend: &dyn Backend, name: &str, source: Source, bounds: Bounds) 
         }
     };
     let target = Compiled::fetch(backend, &described, None).unwrap();
-    let (target, prepared) = Prepared::pair(&target, prepared.as_ref()).unwrap();
-    let limits = Limits { context: 128, vocabulary: target.program.vocabulary() };
-    let runner = target.load(backend, target.capacity(backend, limits.context, 12, 8)).unwrap();
+    let (target, prepared) = Prepared::shares(&target, prepared.as_ref(), backend, team.rank()).unwrap();
+    let runner = target.load(backend, target.capacity(backend, CONTEXT, 12, 8)).unwrap();
+    let drafter = prepared.map(|prepared| (prepared.clone(), prepared.load(backend, runner.as_ref()).unwrap()));
+    Share { described, target, runner, drafter }
+}
+
+/// As any rank but the first, until it is dismissed.
+pub fn follow(backend: &dyn Backend, team: &Team, name: &str, source: Source) {
+    let Share { runner, drafter, .. } = load(backend, team, name, source);
+    ranks::follow(team, &mut Vec::from_iter([runner].into_iter().chain(drafter.map(|it| it.1)))).unwrap();
+}
+
+pub fn lead(backend: &dyn Backend, team: &Team, name: &str, source: Source, bounds: Bounds) -> Listening {
+    let Share { described, target, runner, drafter } = load(backend, team, name, source);
+    let limits = Limits { context: CONTEXT, vocabulary: target.program.vocabulary() };
+    let runner = Mirror::of(runner, 0, team);
     // In the proportions of a large model on a GPU.
     let costs = |least: f64| Costs::new(vec![(1, least), (64, 2.0 * least)]).fixed();
-    let drafter = prepared.map(|prepared| {
-        let desk = Desk::new(prepared.load(backend, runner.as_ref()).unwrap(), costs(1e3));
+    let drafter = drafter.map(|(prepared, runner)| {
+        let desk = Desk::new(prepared.mirrored(runner, team), costs(1e3));
         prepared.start(desk, limits.vocabulary, bounds).unwrap()
     });
     let needs_snapshots = target.program.needs_snapshots();

@@ -9,13 +9,16 @@ use super::compiled::Compiled;
 use super::device::DeviceArgs;
 use super::drafts::{DraftArgs, Prepared};
 use super::fetch::Described;
+use super::ranks::likeness;
 use super::sharing::{DiskArgs, SharingArgs};
 use super::sizing::Sizing;
 use crate::backend::Backend;
+use crate::backend::ranks::{self, Mirror, Team};
 use crate::chat::Chat;
 use crate::checkpoint::Format;
 use crate::draft::{Costs, Desk, Drafting};
-use crate::engine::{DiskSettings, Engine, Limits, Policy};
+use crate::engine::{Budget, DiskSettings, Engine, Fit, Limits, Policy};
+use crate::program::Runner;
 use crate::sampling::Preferences;
 
 #[derive(clap::Args)]
@@ -30,7 +33,7 @@ pub struct ModelArgs {
     #[command(flatten)]
     sharing: SharingArgs,
     #[command(flatten)]
-    device: DeviceArgs,
+    pub device: DeviceArgs,
 }
 
 pub struct Loaded {
@@ -46,6 +49,24 @@ pub struct Loaded {
     pub summary: Vec<(&'static str, String)>,
 }
 
+/// The device, and all of the model but its weights.
+pub type Opened = (Box<dyn Backend>, Described);
+
+/// A whole model whose weights are here, and the same on every rank.
+struct Fetched {
+    target: Compiled,
+    drafter: Option<Prepared>,
+    stamp: String,
+}
+
+/// This rank's share, on its device.
+struct Placed {
+    budget: Budget,
+    fit: Fit,
+    runner: Box<dyn Runner>,
+    drafter: Option<(Prepared, Box<dyn Runner>)>,
+}
+
 struct Started {
     engine: Engine,
     /// The sources of drafts, in words.
@@ -56,8 +77,7 @@ struct Started {
 }
 
 impl ModelArgs {
-    /// The device, and all of the model but its weights.
-    pub fn open(&self) -> Result<(Box<dyn Backend>, Described)> {
+    pub fn open(&self) -> Result<Opened> {
         let backend = self.device.open()?;
         let described = self.device.describe(&self.model)?;
         let window = described.model()?.1.context;
@@ -80,39 +100,19 @@ impl ModelArgs {
         }
     }
 
-    /// Without `disk`, nothing is written there or read.
-    pub fn load(&self, disk: Option<&DiskArgs>) -> Result<Loaded> {
-        let (backend, described) = self.open()?;
+    /// As rank 0. Without `disk`, nothing is written there or read.
+    pub fn load(&self, (mut backend, described): Opened, team: &Team, disk: Option<&DiskArgs>) -> Result<Loaded> {
+        self.join(backend.as_mut(), team)?;
         let backend = backend.as_ref();
         let sizing = self.sizing(backend, &described);
         let (window, generation) = (sizing.window()?, &described.checkpoint.generation);
         let chat = Chat::load(&described.checkpoint.dir, &generation.end_tokens)?;
-        if !described.checkpoint.has_weights()? {
-            // Only a drafter that was named is never given up.
-            let drafter = self.drafts.is_named().then(|| self.drafts.outline(sizing)).transpose()?.flatten();
-            sizing.fit(&sizing.outline(None)?, drafter.as_ref())?;
-        }
-        let named = self.drafts.named(backend, &described)?;
-        let earlier = described.checkpoint.stamp().ok();
-        let target = self.device.placement.apply(&Compiled::fetch(backend, &described, self.device.quantize)?)?;
-        if let Some(bits) = self.device.quantize.filter(|_| !matches!(described.format, Format::Dense(_))) {
-            eprintln!("{} is packed already, so --quantize {bits} changes only what it left unpacked.", described.name);
-        }
-        let stamp = earlier.map_or_else(|| described.checkpoint.stamp(), Ok)?;
-        let drafter = named.or_else(|| self.drafts.found(backend, &described));
-        let fingerprint = target.fingerprint(backend)?;
-        let disk = disk.and_then(|disk| disk.settings(&described.name, format!("{fingerprint}\n{stamp}")));
+        let fetched @ Fetched { target, stamp, .. } = &self.fetch(sizing, team)?;
+        let (fingerprint, ranks) = (target.fingerprint(backend)?, team.rank().count);
+        let disk = disk.and_then(|disk| disk.settings(&described.name, format!("{fingerprint}\n{stamp}"), ranks));
 
-        let start = |drafter| self.start(sizing, &target, drafter, disk.clone());
-        let Started { engine, drafts, cache, sequences } = match start(drafter.as_ref()) {
-            Err(error) if drafter.is_some() && !self.drafts.is_named() && sizing.fit(&target, None).is_ok() => {
-                eprintln!("With its drafter, {error:#}. Trying without it.");
-                start(None)?
-            }
-            started => started?,
-        };
-        // What these weights compute would be filed under the stamp of others.
-        ensure!(described.checkpoint.stamp()? == stamp, "the files of {} changed while it loaded", described.name);
+        let start = |placed| self.start(backend, team, target, placed, disk.clone());
+        let Started { engine, drafts, cache, sequences } = self.place_and(sizing, team, fetched, start)?;
         let mut context = format!("{} tokens", engine.context());
         if self.asked_context().is_none() && engine.context() < window {
             context += &format!(" (memory allows no more of {window})");
@@ -122,7 +122,8 @@ impl ModelArgs {
             context += &format!(", with {state} for {sequences} at once");
         }
         let mut summary = vec![("device", backend.device()), ("precision", target.precision(backend)?)];
-        summary.extend(target.on_disk()?.map(|weights| ("disk", weights)));
+        summary.extend((ranks > 1).then(|| ("ranks", format!("{ranks}, of which this is rank 0"))));
+        summary.extend(sizing.shares(target, None)?.0.on_disk()?.map(|weights| ("disk", weights)));
         summary.extend([("drafter", drafts), ("context", context), ("cache", cache)]);
         Ok(Loaded {
             summary,
@@ -130,25 +131,96 @@ impl ModelArgs {
             chat,
             preferences: generation.preferences,
             fingerprint,
-            longest_round: longest_round(backend, &target)?,
+            longest_round: longest_round(backend, target)?,
             name: described.name,
         })
+    }
+
+    /// As any other rank: its runners, in the order of rank 0's.
+    pub fn load_share(&self, (mut backend, described): Opened, team: &Team) -> Result<Vec<Box<dyn Runner>>> {
+        self.join(backend.as_mut(), team)?;
+        let sizing = self.sizing(backend.as_ref(), &described);
+        let Placed { runner, drafter, .. } = self.place_and(sizing, team, &self.fetch(sizing, team)?, Ok)?;
+        Ok([runner].into_iter().chain(drafter.map(|(_, runner)| runner)).collect())
     }
 
     fn asked_context(&self) -> Option<usize> {
         self.context.filter(|&context| context > 0)
     }
 
-    /// Fits the memory, loads, and measures costs.
-    fn start(
+    /// Compares all that is known before any weights download.
+    fn join(&self, backend: &mut dyn Backend, team: &Team) -> Result<()> {
+        if team.rank().is_alone() {
+            return Ok(());
+        }
+        let given = |flag: Option<usize>| flag.map_or("none".into(), |value| value.to_string());
+        team.agree(&[("their version", env!("CARGO_PKG_VERSION").into())])?;
+        team.agree(&[
+            ("their arithmetic, which follows from the device and --precision", backend.arithmetic()),
+            ("the rows that their devices take in a pass", backend.pass_rows().to_string()),
+            ("--quantize", given(self.device.quantize)),
+            ("--kv-dtype", self.device.kv_dtype.to_string()),
+            ("--context", given(self.asked_context())),
+            ("whether --drafter names one", self.drafts.is_named().to_string()),
+        ])?;
+        ranks::join(backend, team)
+    }
+
+    fn fetch(&self, sizing @ Sizing { backend, described, .. }: Sizing, team: &Team) -> Result<Fetched> {
+        if !described.checkpoint.has_weights()? {
+            // Only a drafter that was named is never given up.
+            let drafter = self.drafts.is_named().then(|| self.drafts.outline(sizing)).transpose()?.flatten();
+            sizing.fit(&sizing.outline(None)?, drafter.as_ref())?;
+        }
+        let named = self.drafts.named(backend, described)?;
+        let earlier = described.checkpoint.stamp().ok();
+        let target = self.device.placement.apply(&Compiled::fetch(backend, described, self.device.quantize)?)?;
+        if let Some(bits) = self.device.quantize.filter(|_| !matches!(described.format, Format::Dense(_))) {
+            eprintln!("{} is packed already, so --quantize {bits} changes only what it left unpacked.", described.name);
+        }
+        let stamp = earlier.map_or_else(|| described.checkpoint.stamp(), Ok)?;
+        let drafter = named.or_else(|| self.drafts.found(backend, described));
+        if !team.rank().is_alone() {
+            likeness::compare(team, "the model", &described.checkpoint.files()?)?;
+            let packed = drafter.as_ref().map_or(Ok("none".into()), |drafter| drafter.compiled.format_names())?;
+            team.agree(&[("their fingerprint", target.fingerprint(backend)?), ("their drafter", packed)])?;
+            drafter.iter().try_for_each(|drafter| likeness::compare(team, "the drafter", &drafter.files))?;
+        }
+        Ok(Fetched { target, drafter, stamp })
+    }
+
+    /// Gives `then` this rank's share, without a drafter that was not named if it fails with that.
+    fn place_and<T>(
         &self,
         sizing: Sizing,
+        team: &Team,
+        Fetched { target, drafter, stamp }: &Fetched,
+        then: impl Fn(Placed) -> Result<T>,
+    ) -> Result<T> {
+        let attempt = |drafter| then(place(sizing, team, target, drafter)?).inspect_err(|error| team.fail(error));
+        let may_do_without = || drafter.is_some() && !self.drafts.is_named();
+        let outcome = match attempt(drafter.as_ref()) {
+            Err(error) if may_do_without() && team.together(sizing.fit(target, None)).is_ok() => {
+                eprintln!("With its drafter, {error:#}. Trying without it.");
+                attempt(None)?
+            }
+            outcome => outcome?,
+        };
+        // What these weights compute would be filed under the stamp of others.
+        let Described { checkpoint, name, .. } = sizing.described;
+        ensure!(checkpoint.stamp()? == *stamp, "the files of {name} changed while it loaded");
+        Ok(outcome)
+    }
+
+    /// Measures costs, and starts the engine.
+    fn start(
+        &self,
+        backend: &dyn Backend,
+        team: &Team,
         target: &Compiled,
-        drafter: Option<&Prepared>,
+        Placed { budget, fit, runner, drafter }: Placed,
         disk: Option<DiskSettings>,
     ) -> Result<Started> {
-        let (backend, (budget, fit)) = (sizing.backend, sizing.fit(target, drafter)?);
-        let (target, drafter) = Prepared::pair(target, drafter)?;
         let limits = Limits { context: fit.context, vocabulary: target.program.vocabulary() };
         let needs_snapshots = target.program.needs_snapshots();
         let policy = Policy { disk, ..self.sharing.policy(backend, budget, needs_snapshots, fit.context) };
@@ -167,12 +239,10 @@ impl ModelArgs {
             }
         };
 
-        let mut runner = target.load(backend, target.capacity(backend, fit.context, fit.pages, fit.sequences))?;
+        let mut runner = Mirror::of(runner, 0, team);
         let (mut source, mut drafts) = (None, if self.drafts.no_drafts { "off" } else { "context copies" }.to_owned());
-        if let Some(drafter) = drafter {
-            let desk = drafter
-                .load(backend, runner.as_ref())
-                .and_then(|runner| Desk::measure(runner, drafter.compiled.program.vocabulary()));
+        if let Some((drafter, runner)) = drafter {
+            let desk = Desk::measure(drafter.mirrored(runner, team), drafter.compiled.program.vocabulary());
             let started = desk.and_then(|desk| drafter.start(desk, limits.vocabulary, self.drafts.head_bounds()));
             source = Some(started.with_context(|| format!("cannot load the drafter, {}", drafter.name))?);
             drafts = format!("{} ({}) and {drafts}", drafter.name, drafter.compiled.format_names()?);
@@ -183,11 +253,34 @@ impl ModelArgs {
     }
 }
 
+/// Fits the memory of every rank, and loads.
+fn place(sizing: Sizing, team: &Team, target: &Compiled, drafter: Option<&Prepared>) -> Result<Placed> {
+    let (backend, (budget, own)) = (sizing.backend, team.together(sizing.fit(target, drafter))?);
+    let all = team.poll(Ok([own.context, own.pages, own.sequences]))?;
+    let [context, pages, sequences] = [0, 1, 2].map(|at| all.iter().map(|fit| fit[at]).fold(usize::MAX, usize::min));
+    let (target, drafter) = team.together(sizing.shares(target, drafter))?;
+    // A rank that fetches experts records no launches, and NCCL needs all to or none.
+    team.agree(&[("whether --ssd-experts leaves any on disk", fetches_experts(&target)?.to_string())])?;
+    let load = || {
+        let runner = target.load(backend, target.capacity(backend, context, pages, sequences))?;
+        let drafter = drafter.map(|drafter| match drafter.load(backend, runner.as_ref()) {
+            Ok(runner) => Ok((drafter, runner)),
+            Err(error) => Err(error.context(format!("cannot load the drafter, {}", drafter.name))),
+        });
+        let drafter = drafter.transpose()?;
+        Ok(Placed { budget, fit: Fit { context, pages, sequences }, runner, drafter })
+    };
+    team.together(load())
+}
+
+fn fetches_experts(Compiled { program, weights, .. }: &Compiled) -> Result<bool> {
+    Ok(program.held(weights.as_ref())?.iter().any(Option::is_some))
+}
+
 /// A GPU's round takes under a second. One slow core may need minutes for each GB of weights, or for a long context,
 /// and a slow disk some seconds for each GB of experts.
 fn longest_round(backend: &dyn Backend, target @ Compiled { program, weights, .. }: &Compiled) -> Result<Duration> {
-    let is_fetched = program.held(weights.as_ref())?.iter().any(Option::is_some);
-    let fetched = if is_fetched { program.expert_bytes(weights.as_ref())?.end >> 30 } else { 0 };
+    let fetched = if fetches_experts(target)? { program.expert_bytes(weights.as_ref())?.end >> 30 } else { 0 };
     let gib = (target.weight_bytes()? >> 30) + fetched;
     Ok(Duration::from_mins(if backend.shares_host_memory() { 10 + 4 * gib } else { 2 + fetched / 4 } as u64))
 }

@@ -17,6 +17,7 @@ mod placement;
 mod plan;
 mod progress;
 mod pull;
+mod ranks;
 mod serve;
 mod sharing;
 mod sizing;

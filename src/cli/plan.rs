@@ -5,7 +5,9 @@ use std::io::{self, Write};
 use anyhow::Result;
 use indicatif::DecimalBytes;
 
+use super::device::Seat;
 use super::load::ModelArgs;
+use super::ranks;
 use super::sharing::bytes;
 use super::sizing::Sizing;
 use super::ways::{Choice, Ways};
@@ -13,7 +15,7 @@ use crate::backend::Precision;
 use crate::backend::allowance::{Allowance, GIB};
 use crate::backend::cpu::Cpu;
 use crate::engine::{Budget, Fit};
-use crate::program::PAGE_SLOTS;
+use crate::program::{PAGE_SLOTS, Rank, Traffic};
 
 const USUAL_RAM_GIB: [u64; 5] = [8, 16, 32, 64, 128];
 const USUAL_VRAM_GIB: [u64; 5] = [12, 16, 24, 48, 80];
@@ -30,6 +32,9 @@ pub struct Plan {
     /// Plan for a GPU with this much memory; repeatable
     #[arg(long, value_name = "GIB", value_parser = bytes, value_delimiter = ',')]
     vram: Vec<u64>,
+    /// Plan for each of N ranks that share the model
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = ranks::count())]
+    tp: usize,
     #[command(flatten)]
     model: ModelArgs,
 }
@@ -39,6 +44,7 @@ impl Plan {
         if self.memory_gb.is_empty() && self.ram.is_empty() && self.vram.is_empty() {
             [self.ram, self.vram] = [USUAL_RAM_GIB, USUAL_VRAM_GIB].map(|all| all.map(|gib| gib << 30).into());
         }
+        self.model.device.seat = Seat { rank: Rank { index: 0, count: self.tp }, is_local: false };
         let (backend, described) = self.model.open()?;
         let sizing = self.model.sizing(backend.as_ref(), &described);
         let (target, drafter) = (sizing.outline(None)?, self.model.drafts.outline(sizing)?);
@@ -66,6 +72,7 @@ impl Plan {
             }
         }
 
+        let (target, drafter) = sizing.shares(&target, drafter.as_ref())?;
         let (weights, drafts) = (target.weight_bytes()?, drafter.as_ref().map(|it| it.compiled.weight_bytes()));
         let drafts = drafts.transpose()?.unwrap_or(0);
         let tables = Some(target.table_bytes()?).filter(|&bytes| bytes > 0);
@@ -82,11 +89,19 @@ impl Plan {
             ("Workspace", size(fixed - weights - drafts)),
             ("State", format!("{} a token, and {} a request", size(page / PAGE_SLOTS), size(sequence))),
         ];
-        let lines =
-            model.into_iter().chain(tables).chain(target.on_disk()?.map(|words| ("On disk", words))).chain(beside);
+        let Traffic { gathers, row_bytes, output_bytes } = target.program.traffic();
+        let traffic = (self.tp > 1).then(|| {
+            let (row, output) = (size(row_bytes), size(output_bytes));
+            ("Traffic", format!("{gathers} gathers a pass; {row} a row to each other rank, and {output} more to draw"))
+        });
+        let on_disk = target.on_disk()?.map(|words| ("On disk", words));
+        let lines = model.into_iter().chain(tables).chain(on_disk).chain(beside).chain(traffic);
         let mut text: String = lines.map(|(label, value)| format!("{label:12}{value}\n")).collect();
         text += &format!("\n{}\n", table(&rows));
         text += "At once counts requests that each fill the context. Peak is with every page in use.\n";
+        if self.tp > 1 {
+            text += &format!("Sizes are for each of the {} ranks.\n", self.tp);
+        }
         if on_host && !self.vram.is_empty() {
             text += "The rows for GPUs take this device's workspace for theirs.\n";
         }

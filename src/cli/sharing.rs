@@ -82,9 +82,11 @@ impl SharingArgs {
 
 impl DiskArgs {
     /// None if the disk tier is off.
-    pub fn settings(&self, model: &str, identity: String) -> Option<DiskSettings> {
+    pub fn settings(&self, model: &str, identity: String, devices: usize) -> Option<DiskSettings> {
+        // State lies rank by rank, so another count of them cannot read it.
+        let identity = if devices == 1 { identity } else { format!("{identity}\n{devices} ranks") };
         let ((dir, most_bytes), identity) = (self.tier()?, identity.into_bytes());
-        Some(DiskSettings { dir, identity, model: model.into(), most_bytes, spare_bytes: self.min_free_gib })
+        Some(DiskSettings { dir, identity, devices, model: model.into(), most_bytes, spare_bytes: self.min_free_gib })
     }
 
     /// Where stored responses go, unless the disk tier is off.

@@ -47,11 +47,19 @@ impl Sizing<'_> {
         self.device.placement.apply(&outline(self.described, bits.or(self.device.quantize))?)
     }
 
+    /// What this rank loads of a whole model and its drafter.
+    pub fn shares(&self, target: &Compiled, drafter: Option<&Prepared>) -> Result<(Compiled, Option<Prepared>)> {
+        Prepared::shares(target, drafter, self.backend, self.device.seat.rank)
+    }
+
     pub fn budget(&self, target: &Compiled, drafter: Option<&Prepared>) -> Result<Budget> {
-        let (target, drafter) = Prepared::pair(target, drafter)?;
+        let (target, drafter) = self.shares(target, drafter)?;
         let largest = target.capacity(self.backend, self.context.unwrap_or(self.window()?), 0, usize::MAX);
         let mut budget = target.budget(self.backend, largest)?;
         drafter.map(|drafter| drafter.charge(&mut budget, self.backend, largest)).transpose()?;
+        if self.backend.shares_host_memory() {
+            budget.free /= self.device.seat.neighbours();
+        }
         if self.backend.wires_host_memory() {
             budget.spare = Some(self.cache_bytes.unwrap_or(0) as usize);
         } else if self.backend.shares_host_memory() {
@@ -64,7 +72,8 @@ impl Sizing<'_> {
     /// Fails with the settings that would help.
     pub fn fit(&self, target: &Compiled, drafter: Option<&Prepared>) -> Result<(Budget, Fit)> {
         if !self.counts_tables {
-            let [needed, free] = [target.table_bytes()?, host_memory()?].map(|bytes| DecimalBytes(bytes as u64));
+            let [needed, free] = [target.table_bytes()? * self.device.seat.neighbours(), host_memory()?]
+                .map(|bytes| DecimalBytes(bytes as u64));
             ensure!(
                 needed.0 <= free.0,
                 "the n-gram tables need {needed} of the host's memory, and {free} is free. Try --ple-on-ssd"

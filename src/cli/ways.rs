@@ -23,6 +23,7 @@ pub struct Ways<'a> {
 
 struct Way {
     flags: Vec<String>,
+    /// This rank's share.
     target: Compiled,
     /// Its `fixed` bytes leave out the target's weights and tables.
     beside: Budget,
@@ -43,7 +44,8 @@ pub struct Choice {
 impl<'a> Ways<'a> {
     pub fn new(sizing: Sizing<'a>, drafter: Option<&Prepared>) -> Result<Self> {
         let widths = [None].into_iter().chain(sizing.narrower_bits().map(Some)).map(|bits| {
-            let target = sizing.outline(bits)?;
+            let model = sizing.outline(bits)?;
+            let target = sizing.shares(&model, None)?.0;
             let (weights, tables) =
                 (target.weight_bytes()?, if sizing.counts_tables { target.table_bytes()? } else { 0 });
             let least = Some(target.program.expert_bytes(target.weights.as_ref())?.start).filter(|&least| least > 0);
@@ -51,7 +53,7 @@ impl<'a> Ways<'a> {
             let ways = [drafter].into_iter().chain(drafter.map(|_| None)).map(|kept| {
                 let dropped = (drafter.is_some() && kept.is_none()).then(|| "--drafter none".to_owned());
                 let flags = bits.map(|bits| format!("--quantize {bits}")).into_iter().chain(dropped).collect();
-                let whole = sizing.budget(&target, kept)?;
+                let whole = sizing.budget(&model, kept)?;
                 let beside = Budget { fixed: whole.fixed - weights - tables, ..whole };
                 Ok(Way { flags, target: target.clone(), beside, weights, tables, leanest })
             });

@@ -147,9 +147,16 @@ impl Engine {
                 false if same_for >= longest_round => format!("a round has hung for {} s", same_for.as_secs()),
                 false => continue,
             };
-            tracing::error!("the engine has stopped: {fault}");
-            self.0.status.lock().fault.get_or_insert(fault);
+            self.fail(fault);
         }
+    }
+
+    /// Refuses every further request, for a fault that no round has met.
+    pub fn fail(&self, fault: String) {
+        self.0.status.lock().fault.get_or_insert_with(|| {
+            tracing::error!("the engine has stopped: {fault}");
+            fault
+        });
     }
 
     /// Waits until prefixes are saved and the device is released, whoever else has a handle.

@@ -121,7 +121,7 @@ impl Program {
     pub(super) fn use_of(&self, loan: Loan) -> (usize, MatrixId) {
         let found = self.ops().enumerate().filter_map(|(at, op)| match (op, loan) {
             (&Op::Embed { table, .. }, Loan::Table) => Some((at, table)),
-            (&Op::Matmul { matrix, out, .. }, Loan::Head) if out == self.logits => Some((at, matrix)),
+            (&Op::Matmul { matrix, out, .. }, Loan::Head) if out == self.head_output() => Some((at, matrix)),
             _ => None,
         });
         found.last().expect("a target starts with its table and ends with its head")

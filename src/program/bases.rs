@@ -94,7 +94,7 @@ impl Program {
             );
         }
         let stored = parts.iter().map(|part| Part { shape: Trellis::padded(part.shape), ..part.clone() });
-        let spec = MatrixSpec { parts: stored.collect(), loan: None };
+        let spec = MatrixSpec::new(stored.collect());
         let shape = spec.shape();
         let inputs = VectorSpec { len: parts.len() * shape.inputs, source: Source::InputScales(parts.clone()) };
         let outputs = VectorSpec { len: shape.outputs, source: Source::OutputScales(parts) };

@@ -7,6 +7,8 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use super::Recurrence;
 use crate::sampling::{Sampling, Steering};
 
@@ -22,14 +24,14 @@ pub fn address(pages: &[PageId], slot: usize) -> usize {
 }
 
 /// A copy of one slot's state in every layer, between two [`address`]es.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Relocation {
     pub from: usize,
     pub to: usize,
 }
 
 /// What comes back from a row. Draws are made at the position after the row's own.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Output {
     Draw(Sampling),
     Rank(Sampling),
@@ -54,7 +56,7 @@ impl Node {
 }
 
 /// One token at one position.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Row {
     pub sequence: usize,
     /// The row of the position before, if that is in this pass.
@@ -74,7 +76,8 @@ pub struct Row {
     /// The slots of the row's last positions, its own included. Every earlier position is in the slot of its number.
     pub detour: Vec<u32>,
     pub output: Option<Output>,
-    /// For a row that draws or ranks under a mask or penalties, or whose draw is scored.
+    /// For a row that draws or ranks under a mask or penalties, or whose draw is scored. Only rank 0 needs it.
+    #[serde(skip)]
     pub steering: Option<Steering>,
 }
 
@@ -101,7 +104,7 @@ impl Row {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Sequence {
     /// Enough for every slot that its rows read or write.
     pub pages: Vec<PageId>,
@@ -121,7 +124,7 @@ pub struct Residence<'a> {
     pub replay: &'a [usize],
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Batch {
     pub sequences: Vec<Sequence>,
     pub rows: Vec<Row>,

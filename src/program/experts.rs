@@ -19,7 +19,10 @@ pub struct Experts {
     pub first: MatrixId,
     /// Every expert's, one after another.
     pub down: MatrixId,
-    /// Set if those two are stored in rotated bases.
+    /// Those two hold so many experts, from this one on. Other ranks have any others, and they gather their results.
+    pub own: usize,
+    pub first_own: usize,
+    /// Set if they are stored in rotated bases. These are for all experts.
     pub bases: Option<ExpertBases>,
     /// The shared MLP's result, which is multiplied by the sigmoid of any `shared_gate`, one value.
     pub shared: Option<View>,

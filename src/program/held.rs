@@ -33,7 +33,7 @@ impl Program {
         let Some(pool) = weights.on_disk().and_then(|disk| disk.expert_pool) else { return Ok(held) };
         let all = self.expert_bytes(weights)?.end as u128;
         for op in self.mixtures() {
-            let (count, experts) = (op.count(), ((pool as u128 * op.count() as u128 / all) as usize).max(1));
+            let (count, experts) = (op.own, ((pool as u128 * op.own as u128 / all) as usize).max(1));
             for (matrix, stacked) in [(op.first, 1 + usize::from(op.curve.is_some())), (op.down, 1)] {
                 held[matrix.0] = (experts < count).then_some(Held { experts, count, stacked });
             }
@@ -45,7 +45,7 @@ impl Program {
     pub fn expert_bytes(&self, weights: &dyn Weights) -> Result<Range<usize>> {
         self.mixtures().try_fold(0..0, |sum, op| {
             let layer = self.matrices[op.first.0].bytes(weights)? + self.matrices[op.down.0].bytes(weights)?;
-            Ok(sum.start + layer / op.count()..sum.end + layer)
+            Ok(sum.start + layer / op.own..sum.end + layer)
         })
     }
 
@@ -58,18 +58,19 @@ impl Program {
 impl MatrixSpec {
     pub fn read_piece<'a>(&self, weights: &'a dyn Weights, outputs: Range<usize>) -> Result<Matrix<'a>> {
         let (module, shape, stored) = self.locate(outputs);
-        weights.rows(module, shape, stored)
+        weights.rows(&module, shape, stored)
     }
 
     pub fn prefetch_piece(&self, weights: &dyn Weights, outputs: Range<usize>) {
         let (module, shape, stored) = self.locate(outputs);
-        weights.prefetch(module, shape, stored);
+        weights.prefetch(&module, shape, stored);
     }
 
-    fn locate(&self, outputs: Range<usize>) -> (&str, Shape, Range<usize>) {
-        let each = self.parts[0].shape.outputs;
-        let part = &self.parts[outputs.start / each];
-        let first = part.stored_at(outputs.start % each);
-        (&part.module, part.shape, first..first + outputs.len())
+    fn locate(&self, outputs: Range<usize>) -> (String, Shape, Range<usize>) {
+        let mut first = outputs.start;
+        let part = self.parts.iter().find(|part| first.checked_sub(part.shape.outputs).map(|it| first = it).is_none());
+        let (whole, offset) = part.expect("the outputs are the matrix's").whole();
+        let first = whole.stored_at(offset + first);
+        (whole.module, whole.shape, first..first + outputs.len())
     }
 }

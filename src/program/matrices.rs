@@ -14,6 +14,16 @@ pub struct MatrixSpec {
     pub parts: Vec<Part>,
     /// Set if it is the target's, in which case the drafter's checkpoint lacks it.
     pub loan: Option<Loan>,
+    /// Set for a matmul's in a rank's share, whose own shape no longer tells how the whole matrix is summed.
+    pub slicing: Option<Slicing>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slicing {
+    /// Of the K that this rank has.
+    pub slices: usize,
+    /// Whether each other rank has as many more, so that the matmul must leave them apart.
+    pub are_shared: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,6 +34,15 @@ pub struct Part {
     /// the first and then all of the second.
     pub interleaved: Option<usize>,
     pub cut: Option<Cut>,
+    /// Set if `shape` is only a rank's part of what the rest describes.
+    pub portion: Option<Portion>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Portion {
+    pub whole: Shape,
+    pub first_output: usize,
+    pub first_input: usize,
 }
 
 /// The same few outputs of each head of a stored matrix.
@@ -64,23 +83,50 @@ impl Cut {
 
 impl Part {
     pub fn new(module: impl Into<String>, shape: Shape) -> Self {
-        Self { module: module.into(), shape, interleaved: None, cut: None }
+        Self { module: module.into(), shape, interleaved: None, cut: None, portion: None }
+    }
+
+    /// What it is a portion of, and its first output there.
+    pub(super) fn whole(&self) -> (Self, usize) {
+        let (shape, first) = self.portion.map_or((self.shape, 0), |it| (it.whole, it.first_output));
+        (Self { shape, portion: None, ..self.clone() }, first)
     }
 
     pub fn format(&self, weights: &dyn Weights) -> Result<Format> {
-        let Some(cut) = &self.cut else { return weights.format(&self.module, self.shape) };
+        let Some(cut) = &self.cut else {
+            return weights.format(&self.module, self.portion.map_or(self.shape, |it| it.whole));
+        };
         let stored = weights.format(&self.module, cut.stored)?;
         ensure!(!matches!(stored, Format::Trellis(_)), "{} is read head by head, which EXL3 cannot be", self.module);
         Ok(cut.format(stored))
     }
 
     pub fn read<'a>(&self, weights: &'a dyn Weights) -> Result<Matrix<'a>> {
+        if let Some(Portion { first_input, .. }) = self.portion {
+            return Ok(self.read_own_outputs(weights)?.columns(first_input..first_input + self.shape.inputs));
+        }
         if let Some(cut) = &self.cut {
             return Ok(cut.apply(&weights.matrix(&self.module, cut.stored)?));
         }
         let matrix = weights.matrix(&self.module, self.shape)?;
         let reordered = |_| matrix.select(matrix.shape.outputs, |output| self.stored_at(output));
         Ok(self.interleaved.map(reordered).unwrap_or(matrix))
+    }
+
+    /// Where a checkpoint's rows are its outputs in order, no others are read.
+    fn read_own_outputs<'a>(&self, weights: &'a dyn Weights) -> Result<Matrix<'a>> {
+        let ((whole, first), count) = (self.whole(), self.shape.outputs);
+        if count == whole.shape.outputs {
+            return whole.read(weights);
+        }
+        if whole.cut.is_some() || matches!(whole.format(weights)?, Format::Trellis(_)) {
+            return Ok(whole.read(weights)?.select(count, |output| first + output));
+        }
+        let stored = (first..first + count).map(|output| whole.stored_at(output));
+        let span = stored.clone().min().unwrap_or(0)..stored.max().map_or(0, |last| last + 1);
+        let rows = weights.rows(&self.module, whole.shape, span.clone())?;
+        let reordered = |_| rows.select(count, |output| whole.stored_at(first + output) - span.start);
+        Ok(self.interleaved.map(reordered).unwrap_or(rows))
     }
 
     /// Which of the checkpoint's outputs is read as this one.
@@ -91,6 +137,28 @@ impl Part {
 }
 
 impl MatrixSpec {
+    pub fn new(parts: Vec<Part>) -> Self {
+        Self { parts, loan: None, slicing: None }
+    }
+
+    /// Some runs of its outputs, over some of its inputs.
+    pub(super) fn portion(&self, outputs: impl Iterator<Item = Range<usize>>, inputs: Range<usize>) -> Self {
+        let mut parts = Vec::new();
+        for run in outputs {
+            let mut start = 0;
+            for part in &self.parts {
+                let [first, end] = [run.start, run.end].map(|at| at.saturating_sub(start).min(part.shape.outputs));
+                let shape = Shape { outputs: end - first, inputs: inputs.len() };
+                let mut own = part.portion.unwrap_or(Portion { whole: part.shape, first_output: 0, first_input: 0 });
+                (own.first_output, own.first_input) = (own.first_output + first, own.first_input + inputs.start);
+                let portion = Some(own).filter(|own| own.whole != shape);
+                parts.extend((first < end).then(|| Part { shape, portion, ..part.clone() }));
+                start += part.shape.outputs;
+            }
+        }
+        Self { parts, ..*self }
+    }
+
     pub fn shape(&self) -> Shape {
         Shape { outputs: self.parts.iter().map(|part| part.shape.outputs).sum(), inputs: self.parts[0].shape.inputs }
     }

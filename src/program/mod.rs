@@ -22,6 +22,7 @@ pub mod reference;
 mod rotation;
 mod runner;
 mod sandwich;
+mod sharing;
 mod sparse;
 mod streams;
 mod vectors;
@@ -37,7 +38,7 @@ pub use builder::{
 };
 pub use experts::{Experts, Gating};
 pub use held::Held;
-pub use matrices::{Cut, MatrixSpec, Part};
+pub use matrices::{Cut, MatrixSpec, Part, Slicing};
 pub use ngrams::{LONGEST_NGRAM, NGram, Table, TableSpec};
 pub use notes::{HeadNorm, Notes, NotesId, Pairs, Place, Pooling, Prepare, Turn};
 pub use op::{BufferId, Curve, Map, MatrixId, Norm, Op, Opening, RecurrentId, RopeId, Sight, StateId, VectorId, View};
@@ -47,6 +48,7 @@ pub use recurrence::{DeltaShape, Recurrence, Recurrent, Rule, Step};
 pub use rotation::Rotation;
 pub use runner::{Capacity, Holding, Outcome, Runner};
 pub use sandwich::Sandwich;
+pub use sharing::{Gather, Rank, Summation, Traffic};
 pub use sparse::{Index, Keys, Listing, Sparse};
 pub use streams::{Collapse, STREAMS, Streams};
 pub use vectors::{Source, VectorSpec};
@@ -80,12 +82,16 @@ pub struct Program {
     pub head: Vec<Op>,
     /// The projection that holds the logits after the head.
     pub logits: BufferId,
+    /// Set if the head's matmul leaves only this rank's part of them, in another.
+    pub own_logits: Option<BufferId>,
     /// Another projection of the head, which the host may read.
     pub readout: Option<BufferId>,
     /// Before compiling, where each layer's output can be tapped: after how many ops of the body, and in which buffer.
     pub layer_outputs: Vec<(usize, BufferId)>,
     /// Set if each of those is several streams: the same for the state that an MTP head takes.
     pub last_state: Option<(usize, BufferId)>,
+    /// Whose share of a model it is.
+    pub rank: Rank,
 }
 
 /// Scratch space of `width` values a row.
@@ -132,6 +138,11 @@ impl Rope {
 impl Program {
     pub fn vocabulary(&self) -> usize {
         self.buffers[self.logits.0].width
+    }
+
+    /// What the head's matmul writes.
+    pub fn head_output(&self) -> BufferId {
+        self.own_logits.unwrap_or(self.logits)
     }
 
     pub fn ops(&self) -> impl Iterator<Item = &Op> {

@@ -1,6 +1,6 @@
 //! The closed set of ops. [`super::reference`] defines what each computes.
 
-use super::{Experts, Gating, NGram, Place, Pooling, Prepare, Rotation, Rule, Sandwich, Sparse, Streams};
+use super::{Experts, Gather, Gating, NGram, Place, Pooling, Prepare, Rotation, Rule, Sandwich, Sparse, Streams};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct BufferId(pub usize);
@@ -199,7 +199,8 @@ pub enum Op {
     /// From an activation to a plain buffer.
     Experts(Experts),
     Rotate(Rotation),
-    /// To some columns of a stream or an activation.
+    Gather(Gather),
+    /// To some columns of another buffer.
     Copy {
         from: View,
         to: View,
@@ -240,15 +241,16 @@ impl Op {
         }
     }
 
-    fn operands(&mut self) -> Operands<'_> {
+    pub(super) fn operands(&mut self) -> Operands<'_> {
         match self {
             Self::Embed { stream: only, .. }
             | Self::Map { buffer: only, .. }
             | Self::Tap { from: only, .. }
+            | Self::Gather(Gather::Slices(only))
             | Self::Feed { out: only } => (Vec::new(), vec![only]),
-            Self::Matmul { input, out, .. } | Self::Rotate(Rotation { input, out, .. }) => {
-                (Vec::new(), vec![input, out])
-            }
+            Self::Matmul { input, out, .. }
+            | Self::Gather(Gather::Columns { from: input, to: out, .. })
+            | Self::Rotate(Rotation { input, out, .. }) => (Vec::new(), vec![input, out]),
             Self::AddNorm { stream: input, delta: view, out, .. }
             | Self::Attend { query: input, gate: view, out, .. } => (view.iter_mut().collect(), vec![input, out]),
             Self::Grouped { input, out, .. } | Self::Convolve { input, out, .. } | Self::SquaredRelu { input, out } => {

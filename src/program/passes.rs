@@ -2,11 +2,16 @@
 
 use anyhow::Result;
 
-use super::{Buffer, BufferId, MatrixId, MatrixSpec, Op, Program};
+use super::{Buffer, BufferId, MatrixId, MatrixSpec, Op, Program, Role};
 use crate::checkpoint::Weights;
 
 impl Program {
-    pub fn compile(mut self, weights: &dyn Weights) -> Result<Self> {
+    pub fn compile(self, weights: &dyn Weights) -> Result<Self> {
+        Ok(self.joined(weights)?.finished())
+    }
+
+    /// The passes that depend on the weights.
+    pub(super) fn joined(mut self, weights: &dyn Weights) -> Result<Self> {
         self.weight_bytes(weights)?;
         self.table_bytes(weights)?;
         (self.layer_outputs, self.last_state) = (Vec::new(), None);
@@ -15,10 +20,14 @@ impl Program {
         self = self.with_bases(weights)?;
         let (context, body) = (std::mem::take(&mut self.context), std::mem::take(&mut self.body));
         (self.context, self.body) = (self.join_projections(context, weights)?, self.join_projections(body, weights)?);
+        Ok(self)
+    }
+
+    pub(super) fn finished(mut self) -> Self {
         self.drop_unused_matrices();
         self.split_head();
         self.share_buffers();
-        Ok(self)
+        self
     }
 
     /// Makes neighbouring matmuls with one input and one format into one matmul.
@@ -32,7 +41,7 @@ impl Program {
                 && self.matrices[matrix.0].format(weights)? == self.matrices[next.0].format(weights)?
             {
                 let parts = [matrix, next].iter().flat_map(|id| self.matrices[id.0].parts.clone()).collect();
-                self.matrices.push(MatrixSpec { parts, loan: None });
+                self.matrices.push(MatrixSpec::new(parts));
                 ops[at] = Op::Matmul { input, matrix: MatrixId(self.matrices.len() - 1), out };
                 ops.remove(at + 1);
                 for view in ops.iter_mut().flat_map(Op::views_mut).filter(|view| view.buffer == absorbed) {
@@ -65,9 +74,9 @@ impl Program {
         let mut cut = last_stateful.map_or(1, |at| at + 1);
         // A projection cannot be carried, so the ops that still read one stay in the body.
         let is_cut_across = |cut: usize| {
-            let made_before =
-                |id: &BufferId| self.body[..cut].iter().any(|op| matches!(op, Op::Matmul { out, .. } if out == id));
-            self.body[cut..].iter().flat_map(Op::buffers).any(|id| made_before(&id))
+            let earlier = Vec::from_iter(self.body[..cut].iter().flat_map(Op::buffers));
+            let mut later = self.body[cut..].iter().flat_map(Op::buffers);
+            later.any(|id| self.buffers[id.0].role == Role::Projection && earlier.contains(&id))
         };
         while is_cut_across(cut) {
             cut += 1;
@@ -101,7 +110,7 @@ impl Program {
         }
         let mut shared: Vec<(Buffer, usize)> = Vec::new();
         let mut renamed: Vec<Option<BufferId>> = vec![None; self.buffers.len()];
-        for kept in std::iter::once(&mut self.logits).chain(&mut self.readout) {
+        for kept in std::iter::once(&mut self.logits).chain(&mut self.readout).chain(&mut self.own_logits) {
             shared.push((self.buffers[kept.0], usize::MAX));
             *kept = *renamed[kept.0].insert(BufferId(shared.len() - 1));
         }

@@ -4,6 +4,8 @@
 //! other rows are drafts, which leave the state alone; the runner keeps their inputs for one pass. The sequence's next
 //! pass starts by replaying the drafts that were accepted, so a round reads and writes the state once.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Batch, Sequence, VectorId, View};
 
 /// One layer's state for one sequence. It starts as zeros, at position 0.
@@ -73,7 +75,7 @@ impl Recurrent {
 }
 
 /// A sequence's use of recurrent state in one pass.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Recurrence {
     /// Which of the runner's states is the sequence's.
     pub home: usize,

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use anyhow::{Result, bail};
+use serde::{Deserialize, Serialize};
 
 use super::{Batch, Output, PageId, Program, Relocation, Row};
 use crate::checkpoint::Weights;
@@ -62,7 +63,7 @@ impl Outcome {
 }
 
 /// A piece of state that can leave the device and come back.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Holding {
     Page(PageId),
     /// A sequence's recurrent state and windows, as far as they are settled.

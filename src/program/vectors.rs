@@ -1,5 +1,7 @@
 //! The vectors of a program, and where their values come from.
 
+use std::ops::Range;
+
 use anyhow::{Result, bail, ensure};
 
 use super::{Part, Program, VectorId};
@@ -34,6 +36,11 @@ pub enum Source {
     OutputScales(Vec<Part>),
     /// A vector of the target's, which goes with a matrix that its drafter borrows.
     Lender(VectorId),
+    /// A rank's values of another.
+    Portion {
+        whole: Box<VectorSpec>,
+        runs: Vec<Range<usize>>,
+    },
 }
 
 impl VectorSpec {
@@ -65,6 +72,10 @@ impl VectorSpec {
                     let stored = scales(weights, &format!("{}.svh", part.module), part.shape.outputs)?;
                     values.extend((0..stored.len()).map(|output| stored[part.stored_at(output)]));
                 }
+            }
+            Source::Portion { whole, runs } => {
+                let whole = whole.read(weights)?;
+                values.extend(runs.iter().flat_map(|run| &whole[run.clone()]));
             }
             Source::Lender(_) => bail!("a drafter needs its target"),
         }

@@ -24,7 +24,7 @@ pub use penalties::{Penalties, Tally};
 pub const VERSION: u32 = 1;
 
 /// How one request draws its tokens.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Sampling {
     /// Zero or less is greedy, which ignores every other field.
     pub temperature: f32,

@@ -1,5 +1,7 @@
 //! A program's scratch buffers, all in f32. Each grows to the widest pass so far.
 
+use anyhow::Result;
+
 use super::Cpu;
 use super::memory::Disjoint;
 use crate::program::{BufferId, Program, View};
@@ -54,6 +56,11 @@ impl Buffers {
 }
 
 impl Cpu {
+    /// Every rank's values, in order.
+    pub(super) fn gather(&self, own: &[f32]) -> Result<Vec<Vec<f32>>> {
+        Ok(self.team.gather(bytemuck::cast_slice(own))?.iter().map(|part| bytemuck::pod_collect_to_vec(part)).collect())
+    }
+
     /// Shares the rows of `values` among threads.
     pub(super) fn for_each_row<T: Send>(&self, values: &mut [T], width: usize, fill: impl Fn(usize, &mut [T]) + Sync) {
         let (rows, values) = (values.len() / width, Disjoint::new(values));

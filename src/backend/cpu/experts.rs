@@ -49,7 +49,7 @@ impl Seats {
         buffers: &Buffers,
         out: &mut [f32],
     ) -> Result<()> {
-        let (width, Self { inputs, gates, ups, hidden, results, rotated, encoded }) = (op.width, self);
+        let width = op.width;
         let mut pairs = vec![Pair::default(); out.len() / width * op.chosen];
         cpu.for_each_row(&mut pairs, op.chosen, |row, pairs| {
             let guide = match op.gating {
@@ -64,24 +64,61 @@ impl Seats {
         let mut seats = vec![0; pairs.len()];
         seated.iter().enumerate().for_each(|(seat, &pair)| seats[pair] = seat);
 
-        let runs = seated.chunk_by(|&a, &b| pairs[a].expert == pairs[b].expert);
-        let runs = runs.map(|alike| (pairs[alike[0]].expert, seats[alike[0]]..seats[alike[0]] + alike.len()));
+        // Each rank's experts follow those of the one before, and so do their seats.
+        seated.retain(|&pair| (op.first_own..op.first_own + op.own).contains(&pairs[pair].expert));
+        let seated = Vec::from_iter(seated.into_iter().map(|pair| (pair / op.chosen, pairs[pair].expert)));
+        self.results.clear();
+        if !seated.is_empty() {
+            self.multiply(cpu, op, weights, buffers, &seated)?;
+        }
+        if op.own < op.count() {
+            self.results = cpu.gather(&self.results)?.concat();
+        }
+
+        cpu.for_each_row(out, width, |row, out| {
+            out.fill(0.0);
+            for pair in row * op.chosen..(row + 1) * op.chosen {
+                let scale = op.scales.map_or(1.0, |scales| weights.vector(scales)[pairs[pair].expert]);
+                rowwise::add_scaled(cpu.isa, out, pairs[pair].weight * scale, &self.results[seats[pair] * width..]);
+            }
+            let opening = op.shared_gate.map_or(1.0, |gate| rowwise::sigmoid(buffers.view(gate, row)[0]));
+            if let Some(shared) = op.shared {
+                rowwise::add_scaled(cpu.isa, out, opening, buffers.view(shared, row));
+            }
+        });
+        Ok(())
+    }
+
+    /// Leaves a result for each seat, which is given as its row and its expert.
+    fn multiply(
+        &mut self,
+        cpu: &Cpu,
+        op: &Experts,
+        weights: &Packed,
+        buffers: &Buffers,
+        seated: &[(usize, usize)],
+    ) -> Result<()> {
+        let (width, Self { inputs, gates, ups, hidden, results, rotated, encoded }) = (op.width, self);
+        let runs = seated.chunk_by(|a, b| a.1 == b.1).scan(0, |end, alike| {
+            *end += alike.len();
+            Some((alike[0].1 - op.first_own, *end - alike.len()..*end))
+        });
         let (busy, runs): (Vec<usize>, Vec<Range<usize>>) = runs.unzip();
         for pool in [op.first, op.down].into_iter().filter_map(|matrix| weights.pool(matrix)) {
-            pool.roster.prefetch(&busy, op.count());
+            pool.roster.prefetch(&busy, op.own);
         }
 
         // The matrix is `stacked` matrices of each expert, of which this takes the one at `index`.
         let mut multiply =
             |(matrix, basis): (_, Option<Basis>), index: usize, stacked: usize, input: &[f32], out: &mut Vec<f32>| {
                 let whole = weights.layout(matrix);
-                let shape = Shape { outputs: whole.shape.outputs / stacked / op.count(), ..whole.shape };
+                let shape = Shape { outputs: whole.shape.outputs / stacked / op.own, ..whole.shape };
                 let layout = Layout { shape, ..whole };
-                let units = Vec::from_iter(busy.iter().map(|expert| index * op.count() + expert));
-                out.resize(pairs.len() * shape.outputs, 0.0);
+                let units = Vec::from_iter(busy.iter().map(|expert| index * op.own + expert));
+                out.resize(seated.len() * shape.outputs, 0.0);
                 let change_bases = |values: &mut [f32], scales, len: usize, inverse| {
                     cpu.for_each_row(values, len, |seat, values| {
-                        let own = &weights.vector(scales)[(index * op.count() + pairs[seated[seat]].expert) * len..];
+                        let own = &weights.vector(scales)[(index * op.count() + seated[seat].1) * len..];
                         rowwise::change_basis(cpu.isa, values, own, Trellis::BLOCK, inverse);
                     })
                 };
@@ -103,35 +140,21 @@ impl Seats {
                 anyhow::Ok(())
             };
         let (first, down) = ((op.first, op.bases.map(|it| it.first)), (op.down, op.bases.map(|it| it.down)));
-        inputs.resize(pairs.len() * width, 0.0);
-        cpu.for_each_row(inputs, width, |seat, input| {
-            input.copy_from_slice(buffers.row(op.input, seated[seat] / op.chosen))
-        });
+        inputs.resize(seated.len() * width, 0.0);
+        cpu.for_each_row(inputs, width, |seat, input| input.copy_from_slice(buffers.row(op.input, seated[seat].0)));
         if op.curve.is_some() {
             multiply(first, 0, 2, inputs, gates)?;
             multiply(first, 1, 2, inputs, ups)?;
         } else {
             multiply(first, 0, 1, inputs, ups)?;
         }
-        let inner = ups.len() / pairs.len();
+        let inner = ups.len() / seated.len();
         hidden.resize(ups.len(), 0.0);
         cpu.for_each_row(hidden, inner, |seat, hidden| match op.curve {
             Some(curve) => rowwise::glu(cpu.isa, curve, &gates[seat * inner..], &ups[seat * inner..], hidden),
             None => rowwise::squared_relu(&ups[seat * inner..], hidden),
         });
         multiply(down, 0, 1, hidden, results)?;
-
-        cpu.for_each_row(out, width, |row, out| {
-            out.fill(0.0);
-            for pair in row * op.chosen..(row + 1) * op.chosen {
-                let scale = op.scales.map_or(1.0, |scales| weights.vector(scales)[pairs[pair].expert]);
-                rowwise::add_scaled(cpu.isa, out, pairs[pair].weight * scale, &results[seats[pair] * width..]);
-            }
-            let opening = op.shared_gate.map_or(1.0, |gate| rowwise::sigmoid(buffers.view(gate, row)[0]));
-            if let Some(shared) = op.shared {
-                rowwise::add_scaled(cpu.isa, out, opening, buffers.view(shared, row));
-            }
-        });
         Ok(())
     }
 }

@@ -31,6 +31,7 @@ pub use lanes::Isa;
 use pool::Pool;
 use runner::CpuRunner;
 
+use super::ranks::Team;
 use super::{Backend, Precision};
 use crate::checkpoint::{Float, Format, Weights};
 use crate::program::{Capacity, Op, Program, Runner, Source};
@@ -44,6 +45,7 @@ pub struct Cpu {
     isa: Isa,
     precision: Precision,
     pool: Arc<Pool>,
+    team: Team,
 }
 
 impl Cpu {
@@ -54,7 +56,7 @@ impl Cpu {
 
     pub fn with_isa(isa: Isa, threads: usize, precision: Precision) -> Result<Self> {
         ensure!((1..=MOST_THREADS).contains(&threads), "the thread count must be from 1 to {MOST_THREADS}");
-        Ok(Self { isa, precision, pool: Arc::new(Pool::new(threads)?) })
+        Ok(Self { isa, precision, pool: Arc::new(Pool::new(threads)?), team: Team::default() })
     }
 
     /// One thread a physical core, within the process's affinity and quota.
@@ -97,7 +99,8 @@ impl Backend for Cpu {
 
     fn scratch_bytes(&self, program: &Program, capacity: Capacity) -> usize {
         let widths = program.buffers.iter().map(|buffer| buffer.width);
-        let per_row = widths.sum::<usize>() - program.vocabulary();
+        let logits = program.vocabulary() + program.own_logits.map_or(0, |own| program.buffers[own.0].width);
+        let per_row = widths.sum::<usize>() - logits;
         let scores = self.pool.threads() * lanes::MOST_ROWS * capacity.slots;
         let kept: usize = program.recurrents.iter().map(|&kind| recurrent::kept_width(kind)).sum();
         let shelf = program.shelf_width() * capacity.shelf_entries();
@@ -116,7 +119,7 @@ impl Backend for Cpu {
             _ => None,
         });
         // Encoded rows take no more than a second copy of the widest buffer.
-        4 * (shelf + 2 * per_row * capacity.rows + (program.vocabulary() + kept) * capacity.outputs + scores)
+        4 * (shelf + 2 * per_row * capacity.rows + (logits + kept) * capacity.outputs + scores)
             + seats.max().unwrap_or(0) * capacity.rows
             + waves.max().unwrap_or(0)
             + recent
@@ -144,6 +147,11 @@ impl Backend for Cpu {
 
     fn accepts(&self, program: &Program, _: Format) -> Result<()> {
         attention::validate(program)
+    }
+
+    fn join(&mut self, team: &Team) -> Result<()> {
+        self.team = team.clone();
+        Ok(())
     }
 
     fn load(&self, program: &Program, weights: &dyn Weights, capacity: Capacity) -> Result<Box<dyn Runner>> {

@@ -18,8 +18,8 @@ use super::weights::Packed;
 use super::{packing, rowwise};
 use crate::checkpoint::Weights;
 use crate::program::{
-    Batch, BufferId, Capacity, Holding, Map, Norm, Op, Opening, Outcome, Output, Program, Relocation, Rule, Runner,
-    Sandwich, Store, View, Windows, address,
+    Batch, BufferId, Capacity, Gather, Holding, Map, Norm, Op, Opening, Outcome, Output, Program, Relocation, Rule,
+    Runner, Sandwich, Store, View, Windows, address,
 };
 
 pub struct CpuRunner {
@@ -78,7 +78,7 @@ impl CpuRunner {
             recent: vec![Vec::new(); program.notes.len()],
             gathered: Vec::new(),
             shelf: target.map_or_else(|| Shelf::new(program.shelf_width()), |target| target.machine.shelf.clone()),
-            refined: target.is_none().then_some(program.logits),
+            refined: target.is_none().then_some(program.head_output()),
             encoded: Vec::new(),
             seats: Seats::default(),
             turns: Vec::new(),
@@ -200,7 +200,7 @@ impl Machine {
         }
     }
 
-    /// Only a read from disk can fail.
+    /// Only a read from disk can fail, or a wait for other ranks.
     fn apply(&mut self, op: &Op, pass: &mut Pass, rows: usize) -> Result<()> {
         let Self { cpu, weights, states, buffers, shelf, refined, encoded, seats, turns, .. } = self;
         let Pass { program, batches, pages } = pass;
@@ -326,6 +326,16 @@ impl Machine {
                 }
                 rowwise::change_basis(cpu.isa, out, weights.vector(op.signs), op.block, op.inverse);
             }),
+            Op::Gather(Gather::Columns { from, to, ref bounds }) => {
+                let parts = cpu.gather(buffers.rows(from, rows))?;
+                buffers.write_rows(cpu, to, rows, |_, row, out| {
+                    for (part, bounds) in parts.iter().zip(bounds.windows(2)) {
+                        let own = &mut out[bounds[0]..bounds[1]];
+                        own.copy_from_slice(&part[row * own.len()..][..own.len()]);
+                    }
+                });
+            }
+            Op::Gather(Gather::Slices(_)) => unreachable!("the CPU cuts no sum"),
             Op::Copy { from, to } => buffers.write_rows(cpu, to.buffer, rows, |read, row, out| {
                 out[to.columns()].copy_from_slice(read.view(from, row));
             }),

@@ -61,7 +61,7 @@ pub fn multiply(launcher: &Launcher<Cuda>, work: &Multiplication) -> Result<usiz
         matrix: matrix_args(packed),
         input,
         row_scales,
-        out: launcher.address(work.out),
+        out: launcher.destination(work),
         relay: if tiling.relay { relay } else { 0 },
         gated: work.gated,
         curve: work.curve,
@@ -140,12 +140,13 @@ fn input_scale(launcher: &Launcher<Cuda>, matrix: MatrixId) -> Option<InputScale
 fn room(launcher: &Launcher<Cuda>) -> Room {
     let card = &launcher.gpu.properties;
     let shared_bytes = card.shared_bytes - if overlaps_matmuls(launcher) { SHARED_BESIDE_MATMUL } else { 0 };
-    Room { multiprocessors: card.multiprocessors, shared_bytes, for_slices: false, input_bytes: 2 }
+    Room { multiprocessors: card.multiprocessors, shared_bytes, for_slices: false, for_sum: true, input_bytes: 2 }
 }
 
 fn tiling(launcher: &Launcher<Cuda>, matrix: MatrixId, out: BufferId) -> (Tiling, Room) {
     let input_bytes = if input_scale(launcher, matrix).is_some() { 1 } else { 2 };
-    let room = Room { for_slices: launcher.has_room_for_slices(matrix, out), input_bytes, ..room(launcher) };
+    let (for_slices, for_sum) = (launcher.has_room_for_slices(matrix, out), !launcher.must_leave_slices(matrix));
+    let room = Room { for_slices, for_sum, input_bytes, ..room(launcher) };
     (Tiling::choose(&launcher.matrix(matrix).layout, padded_rows(launcher.rows), room), room)
 }
 

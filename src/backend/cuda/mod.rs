@@ -8,7 +8,7 @@ mod matmul;
 mod pack;
 mod self_check;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod tiling;
 mod workspace;
 
@@ -17,7 +17,8 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 
-use self::driver::{Context, CudaStream, Function, Properties};
+pub use self::driver::keep_nccl_on_loopback;
+use self::driver::{Context, CudaStream, Function, Gathering, Nccl, Properties};
 use self::kernels::{KernelSet, Kernels};
 use self::pack::Unpacker;
 use self::workspace::Workspace;
@@ -27,8 +28,9 @@ use super::gpu::{
     self, Address, BraidedKernels, Breadth, Geometry, Gpu, GpuRunner, Grid, Launcher, Layout, Multiplication,
     OpenError, Packed, PagedKernels, PortableKernels, RoutedMultiplication,
 };
+use super::ranks::Team;
 use crate::checkpoint::{Float, Format, Matrix, Weights};
-use crate::program::{Capacity, KvType, Op, Program, Rule, Runner};
+use crate::program::{Capacity, KvType, Op, Program, Rule, Runner, Summation};
 
 /// Goes up with any change to an order of summation or a rounding.
 const ARITHMETIC_VERSION: u32 = 2;
@@ -49,6 +51,8 @@ pub struct Cuda {
     fp8_inputs: bool,
     kernels: Arc<Kernels>,
     context: Arc<Context>,
+    team: Team,
+    gathering: Gathering,
     /// The unpacking steps that have been checked with experts.
     routed: Arc<Mutex<HashSet<Unpacker>>>,
     /// The rarer ops that have been checked, by name.
@@ -90,6 +94,8 @@ impl Cuda {
             fp8_inputs: false,
             kernels: Arc::new(kernels),
             context,
+            team: Team::default(),
+            gathering: Gathering::Never,
             routed: Arc::default(),
             checked: Arc::default(),
             fault: Arc::default(),
@@ -156,7 +162,7 @@ impl Gpu for Cuda {
     const CHUNKS_LEAD: bool = true;
 
     fn stream(&self) -> Result<CudaStream> {
-        CudaStream::new(&self.context, self.set == KernelSet::Hopper)
+        CudaStream::new(&self.context, self.set == KernelSet::Hopper, self.gathering.clone())
     }
 
     fn prepare(&self, program: &Program, formats: &[Format]) -> Result<()> {
@@ -185,6 +191,10 @@ impl Gpu for Cuda {
 
     fn workspace_bytes(&self, program: &Program, capacity: Capacity) -> usize {
         Workspace::bytes(self, program, capacity)
+    }
+
+    fn team(&self) -> &Team {
+        &self.team
     }
 
     fn portable(&self) -> &PortableKernels<Function> {
@@ -280,6 +290,16 @@ impl Backend for Cuda {
 
     fn accepts(&self, program: &Program, format: Format) -> Result<()> {
         gpu::accepts(self, program, format)
+    }
+
+    /// Inputs in FP8 may have a scale that follows from the whole row.
+    fn summations(&self, program: &Program, weights: &dyn Weights) -> Result<Vec<Summation>> {
+        gpu::summations(program, weights, |format| if self.may_narrow_inputs(format) { 0 } else { usize::MAX })
+    }
+
+    fn join(&mut self, team: &Team) -> Result<()> {
+        (self.team, self.gathering) = (team.clone(), Gathering::Nccl(Arc::new(Nccl::join(&self.context, team)?)));
+        Ok(())
     }
 
     fn load(&self, program: &Program, weights: &dyn Weights, capacity: Capacity) -> Result<Box<dyn Runner>> {

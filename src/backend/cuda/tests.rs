@@ -379,3 +379,19 @@ fn weights_on_disk_give_the_bits_of_resident_ones() {
 fn pools_are_joined_in_one_order_by_attention_and_by_the_merge() {
     both_sets().iter().for_each(|cuda| check_long_lists(cuda).unwrap());
 }
+
+/// A card as one rank of a team in this process.
+pub fn as_rank(cuda: &Cuda, team: &Team) -> Cuda {
+    Cuda { team: team.clone(), gathering: Gathering::OnHost, ..cuda.clone() }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn ranks_give_the_bits_of_one() {
+    use crate::backend::ranks::tests::{check_probe, probes};
+    let cuda = Cuda::open(0, false).unwrap();
+    let fp8 = (probes()[1], cuda.clone().with_fp8_inputs(true));
+    for (probe, cuda) in probes().into_iter().map(|probe| (probe, cuda.clone())).chain([fp8]) {
+        [2, 4].into_iter().for_each(|count| check_probe(probe, count, |team| as_rank(&cuda, team)));
+    }
+}

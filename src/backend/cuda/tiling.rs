@@ -18,8 +18,9 @@ const WARPGROUP: usize = 4;
 pub struct Room {
     pub multiprocessors: usize,
     pub shared_bytes: usize,
-    /// Whether the output may be left in slices.
+    /// Whether the output may be left in slices, and whether it may be their sum.
     pub for_slices: bool,
+    pub for_sum: bool,
     /// Of one input.
     pub input_bytes: usize,
 }
@@ -48,7 +49,7 @@ impl Tiling {
 
     /// The same for given tiles, if two stages of one fit.
     pub fn with_tiles(layout: &Layout, tile_rows: usize, row_tiles: usize, room: Room) -> Option<Self> {
-        let folds = [true, false].into_iter().filter(|&fold| fold || room.for_slices);
+        let folds = [true, false].into_iter().filter(|&fold| if fold { room.for_sum } else { room.for_slices });
         let options = folds.flat_map(|fold| (1..=MAX_CONSUMERS).map(move |consumers| (fold, consumers)));
         let tilings = options.flat_map(|(fold, consumers)| {
             let stage_bytes = tile_rows * CHUNK * room.input_bytes + consumers * layout.tile_bytes();
@@ -127,7 +128,7 @@ mod tests {
             for_slices: bool,
         ) {
             let layout = Layout::new(format, Shape { outputs, inputs: 32 * blocks }, Product::Sliced).unwrap();
-            let room = Room { multiprocessors, shared_bytes: kilobytes << 10, for_slices, input_bytes: 2 };
+            let room = Room { multiprocessors, shared_bytes: kilobytes << 10, for_slices, for_sum: true, input_bytes: 2 };
             let tiling = Tiling::choose(&layout, padded_rows(rows), room);
             prop_assert!(padded_rows(rows) >= rows && tiling.tile_rows * tiling.row_tiles == padded_rows(rows));
             prop_assert!(tiling.fold || for_slices);
@@ -139,7 +140,8 @@ mod tests {
     /// A plain deal of the 27B's MLP would leave a third of an H100 idle.
     #[test]
     fn a_relay_evens_out_matmuls_that_wait_for_arithmetic() {
-        let room = Room { multiprocessors: 132, shared_bytes: 150 << 10, for_slices: true, input_bytes: 2 };
+        let room =
+            Room { multiprocessors: 132, shared_bytes: 150 << 10, for_slices: true, for_sum: true, input_bytes: 2 };
         for ((outputs, inputs), product) in [((34816, 5120), Product::Gated), ((5120, 17408), Product::Sliced)] {
             let layout = Layout::new(Format::Minifloat(Minifloat::Nvfp4), Shape { outputs, inputs }, product).unwrap();
             let tiling = Tiling::choose(&layout, 64, room);
@@ -150,7 +152,8 @@ mod tests {
     #[test]
     fn narrow_matmuls_of_an_8b_model_fill_an_h100_once() {
         let format = Format::Affine { bits: 4, group: 64, scales: Float::Bf16 };
-        let room = Room { multiprocessors: 132, shared_bytes: 150 << 10, for_slices: true, input_bytes: 2 };
+        let room =
+            Room { multiprocessors: 132, shared_bytes: 150 << 10, for_slices: true, for_sum: true, input_bytes: 2 };
         let sliced = [(6144, 4096), (4096, 4096), (4096, 14336)].map(|shape| (shape, Product::Sliced));
         for ((outputs, inputs), product) in sliced.into_iter().chain([((28672, 4096), Product::Gated)]) {
             let layout = Layout::new(format, Shape { outputs, inputs }, product).unwrap();

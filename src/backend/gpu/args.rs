@@ -100,11 +100,13 @@ shared! {
         routing: Routing, gates: Address, ups: Address, to: Activation, curve: Curve, gate_bases: Bases,
         up_bases: Bases, down_bases: Bases,
     }
-    Seat { rows: Address, routing: Routing }
+    Seat { rows: Address, routing: Routing, first_own: u32 }
+    Parcel { rows: Address, routing: Routing, results: Address, to: Address, first_own: u32, width: u32 }
+    Owners { ranks: u32, experts: u32, pairs: u32 }
     Spread { routing: Routing, from: Activation, to: Activation, bases: Bases }
     Mix {
         rows: Address, routing: Routing, results: Address, bases: Bases, common: Projection, gate: Projection,
-        out: Address, width: u32,
+        out: Address, width: u32, owners: Owners,
     }
     GatherStream { pass: Address, from: Address, to: Address, width: u32 }
     GatherActivation { pass: Address, from: Activation, to: Activation }

@@ -9,7 +9,7 @@ use crate::program::{Capacity, Experts, Op, Program};
 /// No GPU's tile has more seats, and the last may be read to its end.
 pub const LARGEST_TILE: usize = 64;
 
-/// The shape of a program's experts, which is the same in every layer, and the most that any layer chooses.
+/// The shape of a program's own experts, which is the same in every layer, and the most that any layer chooses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mixture {
     pub experts: usize,
@@ -31,9 +31,9 @@ impl Mixture {
 
     fn all(program: &Program) -> impl Iterator<Item = Self> {
         program.ops().filter_map(|op| {
-            let &Op::Experts(Experts { scores, chosen, width, down, .. }) = op else { return None };
+            let &Op::Experts(Experts { own, chosen, width, down, .. }) = op else { return None };
             let inner = program.matrices[down.0].shape().inputs;
-            Some(Self { experts: scores.width, chosen, width, inner })
+            Some(Self { experts: own, chosen, width, inner })
         })
     }
 

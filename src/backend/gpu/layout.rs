@@ -33,6 +33,8 @@ pub enum Product {
     Whole,
     /// The gated product of whole sums. The matrix is a gate stacked on an up projection.
     Gated,
+    /// So many slices, as the whole matrix has in this rank's part of K.
+    Cut(usize),
 }
 
 /// A matrix as tiles of [`STRIP`] outputs by [`CHUNK`] inputs, padded with zeros. Any factors of its outputs follow the
@@ -76,6 +78,7 @@ impl Layout {
             Product::Sliced if self.strips * STRIP < MANY_OUTPUTS => MAX_SLICES,
             Product::Sliced => 2,
             Product::Whole | Product::Gated => 1,
+            Product::Cut(slices) => slices,
         })
     }
 
@@ -171,5 +174,15 @@ mod tests {
         assert_eq!(cuts(160, Product::Sliced)[..3], [0, 1, 2]);
         assert_eq!(cuts(16384, Product::Fine), std::array::from_fn(|slice| 8 * slice));
         assert_eq!(cuts(4096, Product::Gated)[..2], [0, 32]);
+    }
+
+    #[test]
+    fn each_of_two_ranks_cuts_its_half_of_k_where_the_whole_is_cut() {
+        let cuts = |chunks, product| Layout { format: Format::Dense(Float::F16), product, strips: 1, chunks }.cuts();
+        for whole in (4..1000).map(|chunks| cuts(chunks, Product::Sliced)) {
+            for half in [&whole[0..3], &whole[2..5]] {
+                assert_eq!(half[0] + cuts(half[2] - half[0], Product::Cut(2))[1], half[1]);
+            }
+        }
     }
 }

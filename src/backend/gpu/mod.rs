@@ -13,6 +13,8 @@ mod kinds;
 mod launch;
 mod layout;
 mod paged;
+mod parcels;
+mod products;
 mod recurrent;
 mod resident;
 mod runner;
@@ -27,11 +29,13 @@ use anyhow::Result;
 pub use self::kernels::{BraidedKernels, HEAD_DIMS, KEY_DIMS, PagedKernels, PortableKernels, sizes};
 pub use self::launch::{Launcher, Multiplication, RoutedMultiplication};
 pub use self::layout::{Layout, Product, RUN_INPUTS, padded_rows, place_scales};
+pub use self::products::summations;
 pub use self::resident::{Packed, scratch_bytes};
 pub use self::runner::GpuRunner;
 pub use self::spans::{Breadth, Geometry};
 pub use self::stream::{Address, Extent, Grid, Memory, Part, Pinned, Stream};
 use super::Backend;
+use super::ranks::Team;
 use crate::checkpoint::{Format, Matrix};
 use crate::program::{Capacity, KvType, Program};
 
@@ -74,6 +78,8 @@ pub trait Gpu: Backend + Clone + 'static {
     fn workspace_bytes(&self, _program: &Program, _capacity: Capacity) -> usize {
         0
     }
+
+    fn team(&self) -> &Team;
 
     fn portable(&self) -> &PortableKernels<Self::Kernel>;
 

@@ -10,20 +10,19 @@ use super::args::{self, CHUNK, DRAW_THREADS, FINE_SLICES, MAX_SLICES, STRIP};
 use super::experts::{Mixture, Seats};
 use super::groups::{self, Groups};
 use super::kinds::{Kind, partial_bytes, score_bytes};
-use super::layout::MANY_OUTPUTS;
 use super::paged::Paged;
+use super::parcels;
+use super::products::products;
 use super::recurrent::{self, Layer, Planner};
 use super::steering::Steerer;
 use super::transit::Transit;
 use super::upload::Encoder;
 use super::{Gpu, HEAD_DIMS, Layout, Memory, Product, Stream, padded_rows};
 use crate::checkpoint::{InputScale, Weights};
-use crate::program::{BufferId, Capacity, Collapse, Holding, Op, Program, Role, Rope, STREAMS, Store, Streams, View};
+use crate::program::{BufferId, Capacity, Gather, Holding, Op, Program, Role, Rope, STREAMS, Store, Streams, View};
 
 /// A projection with more values than this in its slices is folded by its matmul.
 const SLICED_VALUES: usize = 8 << 20;
-/// One warp takes longer over so many inputs than four and a further kernel do.
-const LONG_SUM: usize = 2048;
 /// A token's id must fit the sampler's keys.
 const MAX_VOCABULARY: usize = 1 << 24;
 /// As in kernels/portable/stripe.h and heads.h.
@@ -82,6 +81,8 @@ pub struct Resident<S: Stream> {
     pub ngrams: S::Memory,
     pub maxima: S::Memory,
     pub workspace: S::Memory,
+    /// Where ranks gather columns, and experts' results.
+    pub parcels: S::Memory,
 }
 
 impl<S: Stream> Resident<S> {
@@ -160,6 +161,7 @@ impl<S: Stream> Resident<S> {
             scores: scores?,
             ngrams: ngrams?,
             maxima: maxima?,
+            parcels: stream.filled(parcels::bytes(program, capacity), 0)?,
             workspace: stream.filled(gpu.workspace_bytes(program, capacity), 0xff)?,
         };
         stream.wait()?;
@@ -199,7 +201,8 @@ pub fn scratch_bytes<G: Gpu>(gpu: &G, program: &Program, capacity: Capacity) -> 
     let attention = turns.chain([partial_bytes(&kinds, capacity).iter().sum()]).filter(|_| !program.borrows_states);
     let allocations = buffers.chain(attention).chain(work).chain(padding).chain(states).chain(kept).chain(seats);
     let single = [shelf_bytes(program, capacity), gpu.workspace_bytes(program, capacity)];
-    allocations.chain(single).map(|bytes| bytes + G::Stream::GRANULE).sum()
+    let parcels = Some(parcels::bytes(program, capacity)).filter(|&bytes| bytes > 0);
+    allocations.chain(single).chain(parcels).map(|bytes| bytes + G::Stream::GRANULE).sum()
 }
 
 fn encoders(program: &Program, capacity: Capacity, kinds: &[Kind]) -> impl Iterator<Item = Encoder> {
@@ -210,36 +213,6 @@ fn encoders(program: &Program, capacity: Capacity, kinds: &[Kind]) -> impl Itera
     let tokens = tables.min().unwrap_or(0);
     let capacity_in = move |store| Capacity { pages: program.pages_in(store, capacity), ..capacity };
     kinds.iter().map(move |&kind| Encoder { capacity: capacity_in(kind.store), kind, tokens })
-}
-
-/// What each matrix's matmul leaves.
-fn products(program: &Program) -> Vec<Product> {
-    let mut products = vec![None; program.matrices.len()];
-    let ops: Vec<&Op> = program.ops().collect();
-    for (index, op) in ops.iter().enumerate() {
-        if let Op::Experts(op) = op {
-            let first = if op.curve.is_some() && op.bases.is_none() { Product::Gated } else { Product::Whole };
-            (products[op.first.0], products[op.down.0]) = (Some(first), Some(Product::Whole));
-        }
-        let Op::Matmul { input, matrix, out } = **op else { continue };
-        let half = program.buffers[out.0].width / 2;
-        let halves = [0, half].map(|offset| View { buffer: out, offset, width: half });
-        let inputs = program.buffers[input.0].width;
-        // Blocks write the result while others still read the input, and two buffers of one width may be the same.
-        let fuses = half != inputs && (2 * half >= MANY_OUTPUTS || inputs < LONG_SUM);
-        let product =
-            match ops.get(index + 1) {
-                Some(&&Op::Glu { gate, up, .. }) if [gate, up] == halves && fuses => Product::Gated,
-                Some(Op::Streams(
-                    Streams::Squeeze { input: read, .. } | Streams::Collapse(Collapse { raw: read, .. }),
-                )) if read.buffer == out => Product::Fine,
-                _ if out == program.logits || Some(out) == program.readout => Product::Whole,
-                _ => Product::Sliced,
-            };
-        let agreed = products[matrix.0].is_none_or(|earlier| earlier == product);
-        products[matrix.0] = Some(if agreed { product } else { Product::Whole });
-    }
-    products.into_iter().map(|product| product.unwrap_or(Product::Whole)).collect()
 }
 
 pub fn validate(program: &Program, capacity: Capacity) -> Result<()> {
@@ -278,20 +251,25 @@ fn buffer_bytes(program: &Program, id: BufferId, capacity: Capacity) -> usize {
     let padded = width.next_multiple_of(STRIP);
     let products = products(program);
     let left = program.ops().filter_map(|op| match *op {
-        Op::Matmul { matrix, out, .. } if out == id => Some(products[matrix.0]),
+        Op::Matmul { matrix, out, .. } if out == id => Some(match products[matrix.0] {
+            Product::Gated => 0,
+            Product::Fine => FINE_SLICES,
+            Product::Sliced | Product::Whole => MAX_SLICES,
+            Product::Cut(slices) => slices,
+        }),
+        Op::Gather(Gather::Columns { to: buffer, .. }) | Op::Copy { to: View { buffer, .. }, .. } => {
+            (buffer == id).then_some(1)
+        }
         _ => None,
     });
-    let slices = left.map(|product| match product {
-        Product::Gated => 0,
-        Product::Fine => FINE_SLICES,
-        Product::Sliced | Product::Whole => MAX_SLICES,
-    });
-    let slices = slices.max().unwrap_or(0);
+    let slices = left.max().unwrap_or(0);
+    let is_gathered = program.ops().any(|op| *op == Op::Gather(Gather::Slices(id)));
     match program.buffers[id.0].role {
         Role::Stream | Role::Plain => 4 * rows * width,
         Role::Query => 2 * rows * width,
         Role::Activation => 2 * rows * width.next_multiple_of(CHUNK),
-        Role::Projection if id == program.logits => 4 * capacity.outputs * padded,
+        Role::Projection if id == program.logits || id == program.head_output() => 4 * capacity.outputs * padded,
+        Role::Projection if is_gathered => 4 * MAX_SLICES * rows * padded,
         Role::Projection if slices == 0 => 0,
         Role::Projection => 4 * (rows * padded).max((slices * rows * padded).min(SLICED_VALUES)),
     }
@@ -314,17 +292,6 @@ mod tests {
     use super::*;
     use crate::backend::check::Probe;
     use crate::checkpoint::{Float, Format};
-
-    #[test]
-    fn a_joined_gate_is_fused_unless_it_would_overwrite_its_input() {
-        let products = |inner: usize| {
-            let probe = Probe { inner, heads: 2, ..Probe::small(Format::Dense(Float::Bf16)) };
-            products(&probe.program().compile(&probe.weights()).unwrap())[..5].to_vec()
-        };
-        use Product::{Gated, Sliced, Whole};
-        assert_eq!(products(384), [Whole, Sliced, Sliced, Gated, Sliced]);
-        assert_eq!(products(256), [Whole, Sliced, Sliced, Sliced, Sliced]);
-    }
 
     #[test]
     fn a_head_size_without_a_kernel_is_refused() {

@@ -122,7 +122,13 @@ impl<G: Gpu> GpuRunner<G> {
         self.launch(if batch.context { Part::Context } else { Part::Body }, Extent { rows: batch.rows.len(), spans })?;
         // The body may be running already.
         let head = self.steer(batch)?;
-        self.launch(head, Extent { rows: batch.outputs().count(), spans })
+        let extent = Extent { rows: batch.outputs().count(), spans };
+        if self.resident.program.rank.is_alone() || extent.rows == 0 {
+            return self.launch(head, extent);
+        }
+        // Ranks must record their gathers alike, and only the first is steered.
+        self.launch(Part::Logits, extent)?;
+        Launcher::new(&self.gpu, &self.stream, &self.resident, head, extent).draw(self.drawn.address(), &self.steerer)
     }
 
     fn launch(&self, part: Part, extent: Extent) -> Result<()> {

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use bytemuck::Pod;
 
+use crate::backend::ranks::Team;
+
 /// A place in device memory.
 pub type Address = u64;
 
@@ -23,7 +25,9 @@ pub struct Grid {
 pub enum Part {
     Context,
     Body,
-    /// The carried rows, the head and the draws.
+    /// The carried rows and the head.
+    Logits,
+    /// Those and the draws.
     Head,
     /// The same for a pass in which some row has a mask, penalties or scores.
     SteeredHead,
@@ -90,6 +94,16 @@ pub trait Stream: Send + 'static {
     /// recorded for a larger one.
     fn launch_part(&self, _part: Part, extent: Extent, launch: impl FnOnce(Extent) -> Result<()>) -> Result<()> {
         launch(extent)
+    }
+
+    /// `memory` starts with a parcel of so many f32 `values` for each rank. This fills the others' from theirs.
+    fn gather(&self, team: &Team, memory: &Self::Memory, values: usize) -> Result<()> {
+        self.gather_on_host(team, memory, values)
+    }
+
+    fn gather_on_host(&self, team: &Team, memory: &Self::Memory, values: usize) -> Result<()> {
+        let own: Vec<u8> = self.download(memory, 4 * values * team.rank().index, 4 * values)?;
+        self.write(memory, 0, &team.gather(&own)?.concat())
     }
 
     /// Drops the recordings of a part, whose arguments have changed.

@@ -49,7 +49,7 @@ pub fn multiply(launcher: &Launcher<Metal>, work: &Multiplication) -> Result<usi
         rows: launcher.row_count(),
         matrix: matrix_args(packed),
         input: work.input,
-        out: launcher.address(work.out),
+        out: launcher.destination(work),
         gated: work.gated,
         curve: work.curve,
         cuts: cuts.map(|cut| cut as u32),

@@ -37,8 +37,9 @@ use super::gpu::{
     self, Address, BraidedKernels, Breadth, Geometry, Gpu, GpuRunner, Grid, Launcher, Layout, Multiplication,
     OpenError, Packed, PagedKernels, PortableKernels, RoutedMultiplication,
 };
+use super::ranks::Team;
 use crate::checkpoint::{Format, Matrix, Weights};
-use crate::program::{Capacity, KvType, Program, Runner};
+use crate::program::{Capacity, KvType, Program, Runner, Summation};
 
 /// Goes up with any change to an order of summation or a rounding.
 const ARITHMETIC_VERSION: u32 = 2;
@@ -55,6 +56,7 @@ pub struct Metal {
     warmth: Warmth,
     /// How many warps keep it busy. This decides who adds partial sums, and changes no bit.
     warps: usize,
+    team: Team,
     /// Lets a test show that the checks notice a sum whose order follows the row count.
     #[cfg(test)]
     cuts_follow_rows: bool,
@@ -81,6 +83,7 @@ impl Metal {
             shaders: Arc::new(shaders),
             warmth: Warmth::default(),
             warps: WARPS_AT_ONCE,
+            team: Team::default(),
             #[cfg(test)]
             cuts_follow_rows: false,
         })
@@ -105,6 +108,10 @@ impl Gpu for Metal {
 
     fn stream(&self) -> Result<MetalStream> {
         Ok(MetalStream::new(self.driver.clone(), self.warmth.clone()))
+    }
+
+    fn team(&self) -> &Team {
+        &self.team
     }
 
     fn portable(&self) -> &PortableKernels<Pipeline> {
@@ -196,6 +203,16 @@ impl Backend for Metal {
 
     fn accepts(&self, program: &Program, format: Format) -> Result<()> {
         gpu::accepts(self, program, format)
+    }
+
+    /// Its wide kernel adds all the slices that it takes.
+    fn summations(&self, program: &Program, weights: &dyn Weights) -> Result<Vec<Summation>> {
+        gpu::summations(program, weights, |_| 1)
+    }
+
+    fn join(&mut self, team: &Team) -> Result<()> {
+        self.team = team.clone();
+        Ok(())
     }
 
     fn load(&self, program: &Program, weights: &dyn Weights, capacity: Capacity) -> Result<Box<dyn Runner>> {

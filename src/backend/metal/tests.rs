@@ -20,6 +20,7 @@ use crate::backend::gpu::cases::{
     FOUR_BITS, check_moved_cut_is_caught, check_refusals, every_attention, every_format, every_recurrence, sliced,
 };
 use crate::backend::gpu::checks::{TOLERANCE, tolerance};
+use crate::backend::ranks::{self, tests::on_ranks};
 use crate::backend::select::{Choice, Options, open_through};
 use crate::backend::unpacking::{check_trellises, check_unpacking};
 use crate::checkpoint::Float;
@@ -63,6 +64,7 @@ fn slim_and_sliced(format: Format) -> Probe {
 #[ignore = "needs a Mac, or clang for the stand-in"]
 fn the_self_check_passes_and_runs_every_kernel() {
     let metal = Metal::open(0, Duration::ZERO).unwrap();
+    on_ranks(2, |team| ranks::join(&mut metal.clone(), team).unwrap());
     #[cfg(not(target_os = "macos"))]
     assert_eq!(metal.driver.unused_kernels(), [""; 0]);
     assert!(metal.arithmetic().starts_with("metal-") && metal.free_memory().unwrap() > 0);
@@ -305,4 +307,14 @@ fn pools_are_joined_in_one_order_by_attention_and_by_the_merge() {
     let regrouped = |source: String| source.replace("merge_row(later, later_sum,", "merge_row(running, sum,");
     let faulty = Metal::compile(Driver::open(0).unwrap(), regrouped).unwrap();
     assert!(format!("{:#}", check_long_lists(&Metal { warps: 9, ..faulty }).unwrap_err()).contains("differ"));
+}
+
+#[test]
+#[ignore = "needs a Mac, or clang for the stand-in"]
+fn ranks_give_the_bits_of_one() {
+    // Two ranks gather columns, and four take a slice of K each.
+    let probe = Probe { width: 64, vocabulary: 300, ..ranks::tests::probes()[0] };
+    for count in [2, 4] {
+        ranks::tests::check_probe(probe, count, |team| Metal { team: team.clone(), ..unchecked() });
+    }
 }

@@ -1,15 +1,18 @@
 //! A drafter that is known to fit its target: the memory that it takes, and how it starts.
 
-use anyhow::{Result, ensure};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
 
 use crate::backend::Backend;
+use crate::backend::ranks::{Mirror, Team};
 use crate::chat;
 use crate::cli::compiled::Compiled;
 use crate::cli::fetch::{Blueprint, Described};
 use crate::draft::{AssistantDrafter, BlockDrafter, Bounds, Codebooks, Desk, Drafter, ModelDrafter, MtpDrafter};
 use crate::engine::Budget;
 use crate::models::drafters::{Attached, Block, CodebookSpec};
-use crate::program::{Capacity, PAGE_SLOTS, Runner};
+use crate::program::{Capacity, PAGE_SLOTS, Rank, Runner};
 
 /// Each output of a drafter's pass costs two rows of logits, and drafts stop paying long before this many.
 const ATTACHED_OUTPUTS: usize = 128;
@@ -18,6 +21,8 @@ const ATTACHED_OUTPUTS: usize = 128;
 pub struct Prepared {
     pub name: String,
     pub compiled: Compiled,
+    /// Empty if it is among its target's files.
+    pub files: Vec<PathBuf>,
     /// The target's layers that it reads. A model of its own reads none.
     pub taps: Vec<usize>,
     pub block: Option<Block>,
@@ -40,14 +45,16 @@ impl Prepared {
                 // Its tensors may tell more than its config.
                 let stored = drafter.checkpoint.weights().ok();
                 let tensors = |name: &str| stored.as_ref()?.shape(name);
-                Self::attached(name, &kind.build_for(&drafter.checkpoint.config, &tensors)?, target, compiled)
+                let attached = kind.build_for(&drafter.checkpoint.config, &tensors)?;
+                Ok(Self { files: drafter.checkpoint.files()?, ..Self::attached(name, &attached, target, compiled)? })
             }
             Blueprint::Model(_, model) => {
                 // Its trees grow over several passes, and a home keeps drafts for one.
                 let is_fit = !model.program.needs_snapshots();
                 ensure!(is_fit, "a model with recurrent layers or sliding windows cannot be a drafter");
                 chat::same_vocabulary(&target.checkpoint.dir, &drafter.checkpoint.dir)?;
-                Ok(Self { name, compiled: compile(&drafter)?, taps: Vec::new(), block: None, codebooks: None })
+                let (compiled, files) = (compile(&drafter)?, drafter.checkpoint.files()?);
+                Ok(Self { name, compiled, files, taps: Vec::new(), block: None, codebooks: None })
             }
         }
     }
@@ -57,7 +64,7 @@ impl Prepared {
             modules.iter().try_for_each(|module| compiled.weights.format(module, *shape).map(drop))?;
         }
         let (taps, codebooks) = (attached.taps(target.program()), attached.codebooks.clone());
-        Ok(Self { name, compiled, taps, block: attached.block, codebooks })
+        Ok(Self { name, compiled, files: Vec::new(), taps, block: attached.block, codebooks })
     }
 
     /// The MTP head or other drafter that came with a downloaded model, if one did.
@@ -82,6 +89,29 @@ impl Prepared {
         let target = target.with_taps(&drafter.taps)?;
         let compiled = drafter.compiled.clone().borrowing_from(&target.program)?;
         Ok((target, Some(Self { compiled, ..drafter.clone() })))
+    }
+
+    /// One rank's share of that pair. A model of its own drafts on rank 0 alone, whole.
+    pub fn shares(
+        target: &Compiled,
+        drafter: Option<&Self>,
+        backend: &dyn Backend,
+        rank: Rank,
+    ) -> Result<(Compiled, Option<Self>)> {
+        let (target, drafter) = Self::pair(target, drafter)?;
+        let drafter = match drafter {
+            Some(whole) if !whole.taps.is_empty() => {
+                let refusal = || format!("its drafter, {}, cannot be shared", whole.name);
+                Some(Self { compiled: whole.compiled.clone().share(backend, rank).with_context(refusal)?, ..whole })
+            }
+            apart => apart.filter(|_| rank.index == 0),
+        };
+        Ok((target.share(backend, rank)?, drafter))
+    }
+
+    /// Rank 0's runner for it, whose calls the other ranks make too if they have a share.
+    pub fn mirrored(&self, runner: Box<dyn Runner>, team: &Team) -> Box<dyn Runner> {
+        if self.taps.is_empty() { runner } else { Mirror::of(runner, 1, team) }
     }
 
     /// An MTP head, or an assistant.

@@ -5,6 +5,8 @@ use serde_json::{Value, json};
 use super::*;
 use crate::backend::Precision;
 use crate::backend::cpu::Cpu;
+use crate::backend::ranks::tests::{cpu, on_ranks};
+use crate::backend::ranks::{Ending, Team};
 use crate::cli::client::{Client, at_once};
 use crate::cli::fixture::{self, Source};
 use crate::testing::http::Listening;
@@ -18,9 +20,14 @@ const DRAFTERS: [Option<&str>; 4] =
     [None, Some("trained-dflash2"), Some("trained-dspark"), Some("gemma4_text-assistant")];
 
 /// `drafter` is a fixture whose name starts with its target's, or else the trained target's own head.
-fn start(backend: &dyn Backend, drafter: Option<&str>, bounds: Bounds) -> Listening {
+fn pair(drafter: Option<&str>) -> (&str, Source<'_>) {
     let target = drafter.and_then(|name| name.split('-').next()).unwrap_or("trained");
-    fixture::serve(backend, target, drafter.map_or(Source::OwnHead, Source::Fixture), bounds)
+    (target, drafter.map_or(Source::OwnHead, Source::Fixture))
+}
+
+fn start(backend: &dyn Backend, drafter: Option<&str>, bounds: Bounds) -> Listening {
+    let (target, source) = pair(drafter);
+    fixture::serve(backend, target, source, bounds)
 }
 
 /// The `tensorfold` blocks of a reply to each prompt, all sent at once.
@@ -55,6 +62,37 @@ fn check_tokens_a_round(backend: &dyn Backend) {
 #[test]
 fn trained_drafters_give_over_two_and_a_half_tokens_a_round() {
     check_tokens_a_round(&Cpu::new(1, Precision::Auto).unwrap());
+}
+
+/// A drafter whose shares were wired wrongly would give the same replies, in more rounds.
+fn check_two_ranks<B: Backend>(backend: impl Fn(&Team) -> B + Sync) {
+    for drafter in DRAFTERS {
+        let serial = reports(&start(&backend(&Team::default()), drafter, Bounds::NONE), 1.0, false);
+        on_ranks(2, |team| {
+            let (backend, (target, source)) = (backend(team), pair(drafter));
+            if !team.leads() {
+                return fixture::follow(&backend, team, target, source);
+            }
+            let drafted = reports(&fixture::lead(&backend, team, target, source, Bounds::NONE), 1.0, true);
+            team.end(Ending::Dismissed);
+            assert!(drafted.iter().zip(&serial).all(|(drafted, serial)| drafted["token_sha"] == serial["token_sha"]));
+            assert!(total(&serial, "rounds") / total(&drafted, "rounds") > 2.5, "{drafter:?}");
+        });
+    }
+}
+
+#[test]
+fn two_ranks_draft_as_well_and_give_the_replies_of_one() {
+    check_two_ranks(|team| cpu(team, Precision::Auto));
+}
+
+#[cfg(not(target_os = "macos"))]
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn on_cuda_two_ranks_draft_as_well_and_give_the_replies_of_one() {
+    use crate::backend::cuda::{Cuda, tests::as_rank};
+    let cuda = Cuda::open(0, false).unwrap();
+    check_two_ranks(|team| as_rank(&cuda, team));
 }
 
 #[cfg(not(target_os = "macos"))]

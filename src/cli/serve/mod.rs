@@ -19,7 +19,9 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::sync::oneshot;
 
 use super::load::{Loaded, ModelArgs};
+use super::ranks::{RankArgs, Venue};
 use super::sharing::DiskArgs;
+use crate::backend::ranks::{self, Team};
 use crate::server::{self, Served, Store};
 use access::AccessArgs;
 use defaults::{ReasoningArgs, SamplingArgs};
@@ -58,6 +60,8 @@ pub struct Serve {
     #[command(flatten)]
     model: ModelArgs,
     #[command(flatten)]
+    ranks: RankArgs,
+    #[command(flatten)]
     disk: DiskArgs,
     #[command(flatten)]
     sampling: SamplingArgs,
@@ -70,7 +74,13 @@ pub struct Serve {
 }
 
 impl Serve {
-    pub fn run(self) -> Result<()> {
+    pub fn run(mut self) -> Result<()> {
+        let venue = self.ranks.venue()?;
+        self.model.device.seat = venue.seat;
+        venue.leave(self.serve(&venue))
+    }
+
+    fn serve(self, venue: &Venue) -> Result<()> {
         tracing_subscriber::fmt()
             .with_writer(std::io::stderr)
             .with_target(false)
@@ -82,6 +92,9 @@ impl Serve {
         let runtime = runtime()?;
         let _context = runtime.enter();
         let signals = Signals::catch()?;
+        if venue.seat.rank.index > 0 {
+            return self.follow(venue, signals);
+        }
         let listener = self.bind()?;
         let address = listener.local_addr()?;
         let access = self.access.access(&self.host, address)?;
@@ -92,7 +105,8 @@ impl Serve {
         access::reload_on_hangup(access.keys.clone())?;
         let (ready, awaited) = oneshot::channel::<()>();
         let waiting = runtime.spawn(server::await_model(listener.try_clone()?, access.clone(), awaited.map(drop)));
-        let mut loaded = self.model.load(Some(&self.disk))?;
+        let (opened, crew) = (self.model.open()?, venue.meet()?);
+        let mut loaded = self.model.load(opened, &crew.team, Some(&self.disk)).inspect_err(|it| crew.team.fail(it))?;
         let (summary, longest_round) = (std::mem::take(&mut loaded.summary), loaded.longest_round);
         if let Some(file) = &self.chat_template {
             loaded.chat = loaded.chat.with_template(file)?;
@@ -114,16 +128,35 @@ impl Serve {
         drop(ready);
         runtime.block_on(waiting)??;
         signals.loaded();
+        crew.attend();
         let lines = [("model", served.name.escape_debug().to_string())].into_iter().chain(summary);
         for (label, value) in lines.chain([("url", format!("http://{address}/v1"))]) {
             // A closed terminal is no reason to stop serving.
             let _ = writeln!(std::io::stdout(), "{label:<10} {value}");
         }
         let (engine, responses) = (served.engine.clone(), served.responses.clone());
-        runtime.block_on(server::serve(listener, served, signals.or_failure(&engine, longest_round)))?;
+        runtime.block_on(server::serve(listener, served, signals.or_failure(&engine, &crew.team, longest_round)))?;
         // Dropping it would wait for requests that are still being prepared.
         runtime.shutdown_background();
-        stopping::finish(&engine, || responses.flush())
+        stopping::finish(&engine, || responses.flush())?;
+        crew.dismiss()
+    }
+
+    /// As any rank but the first. Needs a runtime.
+    fn follow(&self, venue: &Venue, mut signals: Signals) -> Result<()> {
+        // To rank 0 it may mean to read the keys again. If it ends that instead, this rank notices.
+        signal_hook::flag::register(signal_hook::consts::SIGHUP, Arc::default())?;
+        let (opened, team) = (self.model.open()?, venue.meet()?.team);
+        let device = opened.0.device();
+        let mut runners = self.model.load_share(opened, &team).inspect_err(|error| team.fail(error))?;
+        signals.loaded();
+        tracing::info!("rank {} of {} has loaded its share on {device}", team.rank().index, team.rank().count);
+        let asking = team.clone();
+        tokio::spawn(async move {
+            signals.first().await;
+            asking.ask_to_stop();
+        });
+        ranks::follow(&team, &mut runners)
     }
 
     /// Comes before the model, so that a busy port is found at once.
@@ -145,7 +178,7 @@ pub struct Background {
 pub fn start(args: &ModelArgs) -> Result<Background> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen on loopback")?;
     let url = format!("http://{}/v1", listener.local_addr()?);
-    let loaded = args.load(None)?;
+    let loaded = args.load(args.open()?, &Team::default(), None)?;
     loaded.summary.iter().for_each(|(label, value)| eprintln!("{label:<10} {value}"));
     let runtime = runtime()?;
     runtime.spawn(server::serve(listener, served(loaded, args), std::future::pending()));

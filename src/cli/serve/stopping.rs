@@ -1,4 +1,4 @@
-//! How a server ends: on a signal, or because its engine has failed.
+//! How a server ends: on a signal, or because its engine or another rank has failed.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -9,6 +9,8 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::{flag, low_level};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+use crate::backend::ranks::Team;
+use crate::cli::ranks::WATCH_INTERVAL;
 use crate::engine::Engine;
 
 /// How long `/health` tells of a failure before the process ends.
@@ -39,15 +41,34 @@ impl Signals {
         self.loading.store(false, SeqCst);
     }
 
-    /// Resolves when it is time to stop.
-    pub async fn or_failure(mut self, engine: &Engine, longest_round: Duration) {
+    pub async fn first(&mut self) {
         tokio::select! {
             _ = self.interrupt.recv() => {}
             _ = self.terminate.recv() => {}
+        }
+    }
+
+    /// Resolves when it is time to stop.
+    pub async fn or_failure(mut self, engine: &Engine, team: &Team, longest_round: Duration) {
+        tokio::select! {
+            () = self.first() => {}
+            () = asked_by_a_rank(engine, team) => {}
             () = engine.failure(longest_round) => return tokio::time::sleep(FAILED_FOR).await,
         }
         tracing::info!("stopping: finishing replies, then saving. A second signal exits at once");
     }
+}
+
+/// Never resolves if a rank is lost instead, which an idle engine would not notice.
+async fn asked_by_a_rank(engine: &Engine, team: &Team) {
+    while !team.rank().is_alone() && team.ending().is_none() {
+        if team.is_stop_wanted() {
+            return;
+        }
+        tokio::time::sleep(WATCH_INTERVAL).await;
+    }
+    team.soundness().unwrap_or_else(|loss| engine.fail(loss.to_string()));
+    std::future::pending().await
 }
 
 /// Runs `save` and stops the engine, or fails if that has failed. Either way the process is soon gone: releasing a lost

@@ -43,6 +43,8 @@ pub struct Settings {
     pub dir: PathBuf,
     /// Everything that decides the bits of a page: the weights and the arithmetic.
     pub identity: Vec<u8>,
+    /// How many devices have a page or a home of the size that is kept, all of which go into its entry.
+    pub devices: usize,
     /// For people who look into the folder.
     pub model: String,
     /// For every model in the folder together.
@@ -85,7 +87,8 @@ pub type Restore = Receiver<(Stop, Contents)>;
 
 impl Disk {
     pub fn open(settings: Settings, keeping: Keeping) -> Result<Self> {
-        let root = Key::root(&settings.identity);
+        let [page_bytes, home_bytes] = [keeping.page_bytes, keeping.home_bytes].map(|bytes| bytes * settings.devices);
+        let (root, keeping) = (Key::root(&settings.identity), Keeping { page_bytes, home_bytes, ..keeping });
         let own = settings.dir.join(VERSION).join(format!("{:032x}", root.0));
         let folder = Arc::new(Folder { settings, root, own, index: Mutex::default(), failures: AtomicU64::new(0) });
         let (writer, (chores, received)) = (Writer::new(folder.clone()), sync_channel(WRITES_AHEAD));

@@ -12,7 +12,14 @@ use super::*;
 use crate::program::PAGE_SLOTS;
 
 fn settings(dir: &Path) -> DiskSettings {
-    DiskSettings { dir: dir.into(), identity: b"a".into(), model: "a".into(), most_bytes: 1 << 30, spare_bytes: 0 }
+    DiskSettings {
+        dir: dir.into(),
+        identity: b"a".into(),
+        devices: 1,
+        model: "a".into(),
+        most_bytes: 1 << 30,
+        spare_bytes: 0,
+    }
 }
 
 fn start(settings: DiskSettings, recurrent: bool) -> Rig {

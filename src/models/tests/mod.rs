@@ -57,9 +57,11 @@ fn rows(file: &SafeTensors, name: &str, float: Float) -> Logits {
 
 /// Loads a program for texts of up to `len` tokens.
 fn load(backend: &dyn Backend, program: &Program, weights: &dyn Weights, len: usize) -> Box<dyn Runner> {
-    let capacity =
-        Capacity { rows: 64, outputs: 64, slots: len, pages: len.div_ceil(PAGE_SLOTS), sequences: 1, poisoned: true };
-    backend.load(&program.clone().compile(weights).unwrap(), weights, capacity).unwrap()
+    backend.load(&program.clone().compile(weights).unwrap(), weights, capacity(len)).unwrap()
+}
+
+fn capacity(len: usize) -> Capacity {
+    Capacity { rows: 64, outputs: 64, slots: len, pages: len.div_ceil(PAGE_SLOTS), sequences: 1, poisoned: true }
 }
 
 /// The logits at every position of a text.
@@ -197,6 +199,7 @@ fn metal_matches_transformers() {
 
 #[cfg(not(target_os = "macos"))]
 mod cuda;
+mod ranks;
 
 /// How close one set of logits is to another.
 struct Agreement {

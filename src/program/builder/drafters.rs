@@ -125,7 +125,7 @@ impl Builder {
 
     fn borrow(&mut self, loan: Loan, shape: Shape) -> MatrixId {
         let parts = vec![Part::new(format!("the target's {loan:?}"), shape)];
-        self.program.matrices.push(MatrixSpec { parts, loan: Some(loan) });
+        self.program.matrices.push(MatrixSpec { loan: Some(loan), ..MatrixSpec::new(parts) });
         MatrixId(self.program.matrices.len() - 1)
     }
 }

@@ -37,6 +37,8 @@ impl Builder {
             curve,
             first,
             down,
+            first_own: 0,
+            own: scores.width,
             bases: None,
             shared,
             shared_gate,

@@ -312,6 +312,6 @@ impl Builder {
     }
 
     fn matrix(&mut self, parts: Vec<Part>) -> MatrixId {
-        MatrixId(intern(&mut self.program.matrices, MatrixSpec { parts, loan: None }))
+        MatrixId(intern(&mut self.program.matrices, MatrixSpec::new(parts)))
     }
 }

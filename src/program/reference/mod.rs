@@ -240,6 +240,7 @@ impl<'a> Machine<'a> {
             Op::Rotate(Rotation { input, signs, block, inverse, out }) => {
                 (out, change_basis(&row.buffers[input.0], &self.vectors[signs.0], block, inverse))
             }
+            Op::Gather(_) => unreachable!("the reference runs whole programs"),
             Op::Copy { from, to } => (to.buffer, overwrite(&row.buffers[to.buffer.0], to.offset, row.view(from))),
             Op::Tap { from, offset, .. } => {
                 self.rows[at].tapped = overwrite(&row.tapped, offset, &row.buffers[from.0]);

@@ -10,7 +10,8 @@ use std::sync::Arc;
 use anyhow::{Result, bail, ensure};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute, CUresult};
 
-pub use self::stream::CudaStream;
+pub use self::nccl::{Nccl, keep_nccl_on_loopback};
+pub use self::stream::{CudaStream, Gathering};
 use crate::backend::gpu::OpenError;
 
 /// The first driver that reads the PTX of CUDA 12.8.
@@ -26,6 +27,7 @@ macro_rules! call {
     }};
 }
 
+mod nccl;
 mod stream;
 
 fn check(function: &str, status: CUresult) -> Result<()> {

@@ -1,6 +1,6 @@
 //! A stream, its memory, and the graphs that it records.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::hash_map::{Entry, HashMap};
 use std::ffi::c_void;
 use std::ptr::null_mut;
@@ -9,8 +9,9 @@ use std::sync::Arc;
 use anyhow::Result;
 use cudarc::driver::sys;
 
-use super::{Context, Function, Handle, check};
+use super::{Context, Function, Handle, Nccl, check};
 use crate::backend::gpu::{Address, Extent, Grid, Memory, Part, Pinned, Stream, padded_rows};
+use crate::backend::ranks::Team;
 
 pub struct DeviceMemory {
     context: Arc<Context>,
@@ -64,21 +65,35 @@ impl Drop for HostMemory {
     }
 }
 
+/// How a stream gathers from other ranks.
+#[derive(Clone)]
+pub enum Gathering {
+    Never,
+    Nccl(Arc<Nccl>),
+    /// NCCL refuses two ranks of one process on one card. Nothing can be recorded this way.
+    #[cfg(test)]
+    OnHost,
+}
+
 pub struct CudaStream {
     context: Arc<Context>,
     handle: Handle<sys::CUstream>,
     /// Whether a kernel may start before the one ahead of it ends.
     overlapped: bool,
+    gathering: Gathering,
+    /// Set while the last launch is NCCL's, which no kernel may overlap.
+    has_gathered: Cell<bool>,
     /// By padded row count, recorded at first use.
     graphs: RefCell<HashMap<(Part, usize), Graph>>,
 }
 
 impl CudaStream {
-    pub fn new(context: &Arc<Context>, overlapped: bool) -> Result<Self> {
+    pub fn new(context: &Arc<Context>, overlapped: bool, gathering: Gathering) -> Result<Self> {
         let mut handle = null_mut();
         context.enter()?;
         call!(cuStreamCreate(&mut handle, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
-        Ok(Self { context: context.clone(), handle: Handle(handle), overlapped, graphs: RefCell::default() })
+        let (has_gathered, graphs) = Default::default();
+        Ok(Self { context: context.clone(), handle: Handle(handle), overlapped, gathering, has_gathered, graphs })
     }
 
     fn allocate(&self, bytes: usize) -> Result<DeviceMemory> {
@@ -104,11 +119,23 @@ impl CudaStream {
             sharedMemBytes: grid.shared_bytes as u32,
             hStream: self.handle.0,
             attrs: &mut overlap,
-            numAttrs: u32::from(overlapped),
+            numAttrs: u32::from(!self.has_gathered.take() && overlapped),
         };
         let mut parameters = [(&raw mut args).cast::<c_void>()];
         self.context.enter()?;
         call!(cuLaunchKernelEx(&config, function.handle.0, parameters.as_mut_ptr(), null_mut()))
+    }
+
+    /// Enters the context for a call that may block, which would never return from a gather with a rank that is lost.
+    fn await_ranks(&self) -> Result<()> {
+        self.context.enter()?;
+        let Gathering::Nccl(nccl) = &self.gathering else { return Ok(()) };
+        // SAFETY: as for any call of the driver.
+        while unsafe { sys::cuStreamQuery(self.handle.0) } == sys::CUresult::CUDA_ERROR_NOT_READY {
+            nccl.soundness()?;
+            std::hint::spin_loop();
+        }
+        Ok(())
     }
 
     /// Records the launches that `work` makes, without running them.
@@ -165,7 +192,7 @@ impl Stream for CudaStream {
 
     fn read(&self, from: &DeviceMemory, offset: usize, bytes: &mut [u8]) -> Result<()> {
         assert!(offset + bytes.len() <= from.bytes);
-        self.context.enter()?;
+        self.await_ranks()?;
         call!(cuMemcpyDtoHAsync_v2(
             bytes.as_mut_ptr().cast(),
             from.address + offset as u64,
@@ -177,7 +204,7 @@ impl Stream for CudaStream {
 
     fn write(&self, to: &DeviceMemory, offset: usize, bytes: &[u8]) -> Result<()> {
         assert!(offset + bytes.len() <= to.bytes);
-        self.context.enter()?;
+        self.await_ranks()?;
         call!(cuMemcpyHtoDAsync_v2(to.address + offset as u64, bytes.as_ptr().cast(), bytes.len(), self.handle.0))?;
         self.wait()
     }
@@ -198,6 +225,10 @@ impl Stream for CudaStream {
 
     /// A graph serves any number of spans, since attention's blocks take them in turn.
     fn launch_part(&self, part: Part, extent: Extent, launch: impl FnOnce(Extent) -> Result<()>) -> Result<()> {
+        #[cfg(test)]
+        if matches!(self.gathering, Gathering::OnHost) {
+            return launch(extent);
+        }
         // Fewer rows than a tile has choose fewer experts, whose matmuls are then spread further.
         let rows = padded_rows(extent.rows).min(extent.rows.next_power_of_two());
         let mut graphs = self.graphs.borrow_mut();
@@ -209,12 +240,20 @@ impl Stream for CudaStream {
         call!(cuGraphLaunch(graph.handle.0, self.handle.0))
     }
 
+    fn gather(&self, team: &Team, memory: &DeviceMemory, values: usize) -> Result<()> {
+        assert!(4 * values * team.rank().count <= memory.bytes);
+        let Gathering::Nccl(nccl) = &self.gathering else { return self.gather_on_host(team, memory, values) };
+        self.has_gathered.set(true);
+        self.context.enter()?;
+        nccl.gather(memory.address, values, self.handle.0)
+    }
+
     fn forget(&self, part: Part) {
         self.graphs.borrow_mut().retain(|&(recorded, _), _| recorded != part);
     }
 
     fn wait(&self) -> Result<()> {
-        self.context.enter()?;
+        self.await_ranks()?;
         call!(cuStreamSynchronize(self.handle.0))
     }
 }

@@ -71,17 +71,18 @@ impl<G: Gpu> Launcher<'_, G> {
                 [op.first, op.down]
                     .into_iter()
                     .flat_map(|it| transit.roster(it))
-                    .for_each(|it| it.prefetch(&busy, op.count()));
+                    .for_each(|it| it.prefetch(&busy, op.own));
                 Some((transit, tiles))
             }
             _ => None,
         };
 
-        // The bases on one side of each expert's matrix at `index` of a stack.
-        let bases = |scales: Option<VectorId>, index: usize, width: usize| args::Bases {
-            scales: scales.map_or(0, |scales| self.vector(scales) + (4 * index * op.count() * width) as u64),
+        // The bases on one side of each expert's matrix at `index` of a stack. Tiles count from the first own expert.
+        let bases_from = |scales: Option<VectorId>, first: usize, width: usize| args::Bases {
+            scales: scales.map_or(0, |scales| self.vector(scales) + (4 * first * width) as u64),
             width: width as u32,
         };
+        let bases = |scales, index: usize, width| bases_from(scales, index * op.count() + op.first_own, width);
         let (first, down) = (op.bases.map(|it| it.first), op.bases.map(|it| it.down));
         let curve = op.curve.map(args::Curve::from).unwrap_or_default();
         let is_resident = fetching.is_none();
@@ -97,7 +98,7 @@ impl<G: Gpu> Launcher<'_, G> {
                 return launch(index * each..(index + 1) * each, routing, most_tiles);
             };
             let (device, in_slots) = ((self.gpu, self.stream), |routing, tiles| launch(0..all, routing, tiles));
-            transit.serve(device, (matrix, packed), (routing, tiles), index * op.count(), in_slots)
+            transit.serve(device, (matrix, packed), (routing, tiles), index * op.own, in_slots)
         };
 
         // In rotated bases, a gate and its up projection have different inputs, and so a matmul each.
@@ -134,8 +135,10 @@ impl<G: Gpu> Launcher<'_, G> {
         multiply(op.down, (0, 1), (seats.hidden, seated), results, args::Activation::default())?;
 
         let [common, gate] = [op.shared, op.shared_gate].map(|view| self.any_projection(view));
-        let (bases, out) = (bases(down.map(|it| it.outputs), 0, op.width), self.address(op.out));
-        let args = args::Mix { rows, routing, results, bases, common, gate, out, width: op.width as u32 };
+        let (bases, out) = (bases_from(down.map(|it| it.outputs), 0, op.width), self.address(op.out));
+        let (width, owners) = (op.width as u32, args::Owners::default());
+        let args = args::Mix { rows, routing, results, bases, common, gate, out, width, owners };
+        let args = if op.own < op.count() { self.gather_results(op, args)? } else { args };
         self.stream.launch(&kernels.mix_experts, self.each_row(op.width / 4, MIX_THREADS), args)
     }
 
@@ -143,9 +146,11 @@ impl<G: Gpu> Launcher<'_, G> {
     fn route(&self, op: &Experts, routing: args::Routing) -> Result<()> {
         let (kernels, rows) = (self.gpu.portable(), self.row_count());
         let (scores, scales, total) = (self.projection(op.scores), self.any_vector(op.scales), op.gating.total());
-        // Fetching needs the tiles in the order of their experts.
-        let seats = self.rows == 1 && routing.in_place != 0 && self.resident.transit.is_none();
-        let args = args::Route { rows, scores, routing, scales, total, seats: seats.into(), ..Default::default() };
+        // Fetching needs the tiles in the order of their experts, and a rank only those of its own.
+        let seats = self.rows == 1 && routing.in_place != 0 && self.resident.transit.is_none() && op.own == op.count();
+        let among_all = args::Routing { experts: op.count() as u32, ..routing };
+        let args =
+            args::Route { rows, scores, routing: among_all, scales, total, seats: seats.into(), ..Default::default() };
         let by_scores = |args| self.stream.launch(&kernels.route, self.each_row(1, ROUTE_THREADS), args);
         match op.gating {
             Gating::Softmax => by_scores(args),
@@ -160,6 +165,6 @@ impl<G: Gpu> Launcher<'_, G> {
             return Ok(());
         }
         let once = Grid { rows: 1, ..self.each_row(1, Experts::MOST) };
-        self.stream.launch(&kernels.seat_pairs, once, args::Seat { rows, routing })
+        self.stream.launch(&kernels.seat_pairs, once, args::Seat { rows, routing, first_own: op.first_own as u32 })
     }
 }

@@ -5,6 +5,7 @@ mod experts;
 mod groups;
 mod notes;
 mod paged;
+mod ranks;
 mod recurrent;
 mod streams;
 
@@ -60,10 +61,10 @@ impl<'a, G: Gpu> Launcher<'a, G> {
         match self.part {
             Part::Context => self.ops(&program.context),
             Part::Body => self.ops(&program.body),
-            Part::Head | Part::SteeredHead => {
+            Part::Logits | Part::Head | Part::SteeredHead => {
                 program.carried.iter().try_for_each(|&(from, to)| self.gather(from, to))?;
                 self.ops(&program.head)?;
-                self.draw(drawn, steerer)
+                if self.part == Part::Logits { Ok(()) } else { self.draw(drawn, steerer) }
             }
         }
     }
@@ -167,7 +168,11 @@ impl<'a, G: Gpu> Launcher<'a, G> {
                 let args = args::Rotate { rows, from, to, signs, threads, inverse, scale };
                 queue.launch(&kernels.rotate_runs, self.each_row(self.width(op.out) / 4, op.block / 4), args)
             }
-            Op::Copy { from, to } => self.copy(from, to),
+            Op::Gather(ref op) => self.gather_from_ranks(op),
+            Op::Copy { from, to } => {
+                self.slices[to.buffer.0] = 1;
+                self.copy(from, to)
+            }
             Op::Tap { from, offset, .. } => self.tap(from, offset),
             Op::Feed { out } => self.feed(out),
             Op::Blend { input, dynamic, base, stage, taps, out } => {
@@ -265,9 +270,10 @@ impl<'a, G: Gpu> Launcher<'a, G> {
         self.resident.program.buffers[buffer.0].width
     }
 
-    /// The values between two slices of a projection.
+    /// The values between two slices of a projection. Ranks send whole slices, so theirs have less padding.
     pub fn slice_stride(&self, buffer: BufferId) -> usize {
-        padded_rows(self.rows) * self.width(buffer).next_multiple_of(STRIP)
+        let rows = if self.resident.program.rank.is_alone() { padded_rows(self.rows) } else { self.rows };
+        rows * self.width(buffer).next_multiple_of(STRIP)
     }
 
     fn projection(&self, view: View) -> args::Projection {
