@@ -209,6 +209,7 @@ mod tests {
             "route" | "route_by_token" => size_of::<args::Route>(),
             "seat_pairs" => size_of::<args::Seat>(),
             "spread_rows" => size_of::<args::Spread>(),
+            "parcel_results" => size_of::<args::Parcel>(),
             "mix_experts" => size_of::<args::Mix>(),
             "routed_" => size_of::<Routed>(),
             "copy_columns" => size_of::<args::CopyColumns>(),
