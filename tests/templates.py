@@ -12,7 +12,7 @@ import re
 import sys
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
@@ -178,7 +178,9 @@ def render(tokenizer, as_published, source, case):
 
 def main():
     checkpoints, output = (Path(argument).resolve() for argument in sys.argv[1:])
-    folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*token*.json"])
+    # By name, since not every mirror of the Hub lists a repo's files.
+    names = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+    (folder,) = {str(Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name)).parent) for name in names}
     tokenizer = AutoTokenizer.from_pretrained(folder)
     # transformers builds this tokenizer anew, without the file's rule that splits digits.
     as_published = Tokenizer.from_file(f"{folder}/tokenizer.json")
