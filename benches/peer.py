@@ -92,6 +92,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=5, help="visits to each server for each cell")
     parser.add_argument("--cells", default="code:0,code:1,chat:0,chat:1,rewrite:0,prompt:0", help="cell:temperature")
+    parser.add_argument("--streams", type=int, default=1, help="requests at once, whose rates are added")
     for name in ("binary", "llama_server", "gguf", "drafter_gguf"):
         parser.add_argument(name)
     parser.add_argument("serve", nargs=argparse.REMAINDER, help="the model and flags for `tensorfold serve`")
@@ -100,7 +101,8 @@ def main() -> int:
     threads = str(len(os.sched_getaffinity(0)))
     ours = [args.binary, "serve", *args.serve, "--backend", "cpu", "--threads", threads, "--context", str(CONTEXT)]
     ours += ["--prompt-cache-gib", "0"]
-    peer = [args.llama_server, "-m", args.gguf, "-t", threads, "-c", str(CONTEXT), "-np", "1", "--cache-ram", "0"]
+    peer = [args.llama_server, "-m", args.gguf, "-t", threads, "-c", str(CONTEXT), "--cache-ram", "0"]
+    peer += ["-np", str(args.streams)]
     peer_drafted = [*peer, "-md", args.drafter_gguf, "--spec-type", "draft-simple,ngram-simple"]
     missed = []
     with ExitStack() as stack:
@@ -111,7 +113,8 @@ def main() -> int:
             cell, temperature = label.split(":")
             runs: dict[str, list[float]] = {mode: [] for mode in MODES}
             for mode, server, flags in visits * args.rounds:
-                runs[mode].append(rate(args.binary, server, cell, ["--temperatures", temperature, *flags]))
+                load = ["--temperatures", temperature, "--streams", str(args.streams)]
+                runs[mode].append(rate(args.binary, server, cell, [*load, *flags]))
             rates = {mode: statistics.median(runs[mode]) for mode in MODES}
             print(f"{label:<14}" + "".join(f"{rates[mode]:>14.1f}" for mode in MODES), flush=True)
             missed += [f"{label}: {shortfall}" for shortfall in shortfalls(cell, rates)]

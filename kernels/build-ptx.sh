@@ -48,6 +48,7 @@ modules() {
         for format in Bf16 F16 F32 {Affine,Planes}{4,8}{,Wide} Float{4,8} Trellis{Halves,Bytes}; do
             echo "$arch matmul_${format,,} matmul -DFORMAT=$format"
         done
+        echo "$arch float16_inputs matmul -DFORMAT=Planes4F16 -DFLOAT16_INPUTS"
     done
     for arch in sm_89 sm_90a; do
         echo "$arch float8_inputs matmul -DFORMAT=Float8Inputs -DFLOAT8_INPUTS"

@@ -100,6 +100,21 @@ fn a_pulled_model_is_in_the_standard_layout_and_needs_no_network() {
 }
 
 #[test]
+fn a_mirror_that_lists_only_branches_serves_and_a_stale_list_fails_its_hashes() {
+    let [user, late] = [(); 2].map(|()| User::new(fixture("llama")));
+    user.hub.state().lists_only_main = true;
+    user.pull();
+    user.assert_holds(0);
+
+    let mut moved = fixture("llama");
+    *moved.get_mut(WEIGHTS).unwrap().last_mut().unwrap() ^= 1;
+    late.hub.state().commits.push(moved);
+    late.hub.state().mains.insert("tiny", 0);
+    late.hub.state().lists_only_main = true;
+    late.expect(&["pull", REPO], 1, &["do not have the hash"]);
+}
+
+#[test]
 fn info_describes_a_model_without_its_weights() {
     let mut files = fixture("llama-4bit");
     files.insert("README.md".into(), "---\nlicense: mit\n---\n".into());

@@ -25,7 +25,7 @@ fn path(file: &NamedTempFile) -> &str {
 fn it_says_what_it_serves_logs_no_text_and_stops_on_a_signal() {
     let mut server = Server::start(LLAMA, &["--name", "tiny", "--context", "300", "--max-tokens", "7"]);
     let labels: Vec<_> = server.lines.iter().map(|line| &line.0).collect();
-    assert_eq!(labels, ["model", "device", "precision", "drafter", "context", "cache", "url"]);
+    assert_eq!(labels, ["model", "device", "precision", "drafter", "context", "cache", "dashboard", "url"]);
     assert_eq!(
         ["model", "drafter", "context"].map(|label| server.line(label)),
         ["tiny", "context copies", "300 tokens"]

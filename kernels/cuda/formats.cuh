@@ -146,6 +146,31 @@ template <u32 BITS> struct AffineWide : Affine<BITS> {
     }
 };
 
+INLINE u32 fma_f16(u32 a, u32 b, u32 c) {
+    u32 result;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+}
+
+// With f16 scales, to f16 operands for inputs that are f16 too. A code under the exponent of 1,024 adds itself to that.
+struct AffineF16 : AffineBf16<4> {
+    static constexpr float UNIT = 1.0f;
+    static constexpr u32 ONE = 0x3c003c00, SIXTEENTH = 0x2c002c00, BASE = 0x64006400;
+    static constexpr u32 LESS_BASE = 0xe400e400, LESS_SIXTEENTH_OF_BASE = 0xd400d400;
+
+    INLINE Run<1> unpack(const u32 (&words)[1], Scale both) {
+        const u32 scale = __byte_perm(both, 0, 0x1010), bias = __byte_perm(both, 0, 0x3232);
+        Run<1> run;
+        UNROLL for (u32 p = 0; p < 4; p++) {
+            const u32 based = codes(words, p) | BASE;
+            const u32 code =
+                raised(p) ? fma_f16(based, SIXTEENTH, LESS_SIXTEENTH_OF_BASE) : fma_f16(based, ONE, LESS_BASE);
+            run.pairs[0][p] = fma_f16(code, scale, bias);
+        }
+        return run;
+    }
+};
+
 // Codes of 2 or 3 bits that are widened to 4 in registers, or of 5 or 6 that are widened to 8.
 template <class Widened> struct Planes : Widened {};
 
@@ -247,6 +272,7 @@ using Planes4 = Planes<Affine4>;
 using Planes8 = Planes<Affine8>;
 using Planes4Wide = Planes<Affine4Wide>;
 using Planes8Wide = Planes<Affine8Wide>;
+using Planes4F16 = Planes<AffineF16>;
 
 // A lane's four runs of one block.
 template <u32 TERMS> struct Block {

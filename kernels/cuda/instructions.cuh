@@ -8,9 +8,10 @@ INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 // Tells the compiler that a warp's lanes agree on a value, and keeps it from computing that again in every loop.
 INLINE u32 uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
 
-// sums (16 × 8) += a (16 × 16) · b (16 × 8), from bf16. An element's bits depend on its own row and column alone.
+// sums (16 × 8) += a (16 × 16) · b (16 × 8). An element's bits depend on its own row and column alone.
 INLINE void mma(float (&sums)[4], uint4 a, u32 b0, u32 b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." OPERANDS ".f32 "
+        "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }

@@ -23,6 +23,9 @@
 #ifdef FLOAT8_INPUTS
 #include "float8_inputs.cuh"
 #endif
+#ifdef FLOAT16_INPUTS
+#include "float16_inputs.cuh"
+#endif
 
 // A lane's four outputs of a row start at its `first_output` of the strip, and lie `STEP` apart.
 constexpr u32 STEP = OUTPUT_STEP<FORMAT>;
@@ -166,7 +169,7 @@ MATMUL(matmul, MatmulArgs, 32, 2)
 MATMUL(matmul, MatmulArgs, 64, 2)
 MATMUL(matmul, MatmulArgs, 128, WARPGROUP)
 
-#ifndef FLOAT8_INPUTS
+#if !defined(FLOAT8_INPUTS) && !defined(FLOAT16_INPUTS)
 MATMUL(routed, RoutedArgs, 8, 2)
 MATMUL(routed, RoutedArgs, 64, 2)
 

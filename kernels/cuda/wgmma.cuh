@@ -1,8 +1,14 @@
-// Hopper's products by four warps at once, which run while the warps go on. For bf16 they give the bits of `mma`.
+// Hopper's products by four warps at once, which run while the warps go on. For 16 bits they give the bits of `mma`.
 #pragma once
 
 constexpr bool HOPPER = __CUDA_ARCH__ >= 900;
 constexpr u32 WARPGROUP = 4;
+
+#ifdef FLOAT16_INPUTS
+#define OPERANDS "f16.f16"
+#else
+#define OPERANDS "bf16.bf16"
+#endif
 
 #define SUMS_1(at) "+f"(sums[at][0]), "+f"(sums[at][1]), "+f"(sums[at][2]), "+f"(sums[at][3])
 #define SUMS_2(at) SUMS_1(at), SUMS_1(at + 1)
@@ -21,7 +27,7 @@ constexpr u32 WARPGROUP = 4;
 // unless it is `TRANSPOSED`. With E4M3 there are 32 inputs, and the `FIRST` product starts from zero.
 #define WGMMA(groups, columns, operands, flag)                                                                    \
     template <bool TRANSPOSED = false> INLINE void wgmma(float (*sums)[4], Groups<groups>, uint4 a, u64 b) {      \
-        asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 {" NAMES_##groups "}, "      \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." OPERANDS " {" NAMES_##groups "}, "   \
                      operands ", 1, 1, 1, " flag ";"                                                              \
                      : SUMS_##groups(0)                                                                           \
                      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(u32(TRANSPOSED)));                     \

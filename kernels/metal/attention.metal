@@ -35,7 +35,7 @@ template <u32 DIM, u32 COLUMNS> struct Split {
 
     // The products with two keys of each group. A step takes one dimension in four.
     INLINE void score_tile(THREAD Pair* scores, const THREAD Source& source, u32 start, DEVICE const Words* query,
-                           Spot spot) {
+                           LaneSpot spot) {
         Entry entries[KEY_GROUPS][2];
         UNROLL for (u32 group = 0; group < KEY_GROUPS; group++) {
             const u32 position = start + 8 * group + 2 * spot.quarter;
@@ -76,7 +76,7 @@ template <u32 DIM, u32 COLUMNS> struct Split {
         }
     }
 
-    METHOD void mix_values(const THREAD Pair* masses, const THREAD Source& source, u32 start, Spot spot) {
+    METHOD void mix_values(const THREAD Pair* masses, const THREAD Source& source, u32 start, LaneSpot spot) {
         UNROLL for (u32 group = 0; group < KEY_GROUPS; group++) {
             const Entry entry = source.entry(start + 8 * group + spot.row);
             UNROLL for (u32 block = 0; block < COLUMNS / 32; block++) {
@@ -90,7 +90,7 @@ template <u32 DIM, u32 COLUMNS> struct Split {
     }
 
     // Joins the split to a query's partial, where the same lane left the span's earlier splits.
-    METHOD void close(DEVICE float* partial, THREAD Softmax& running, bool is_first, Spot spot) const {
+    METHOD void close(DEVICE float* partial, THREAD Softmax& running, bool is_first, LaneSpot spot) const {
         const Blend blend = join(running, softmax);
         UNROLL for (u32 index = 0; index < COLUMNS / 16; index++) {
             DEVICE float* columns = partial + first_column + index / 2 * 32 + 8 * spot.quarter + index % 2 * 4;
@@ -113,7 +113,7 @@ template <u32 DIM, u32 COLUMNS> INLINE void attend(ARGUMENT AttendArgs& args, Pl
     const Source source{state, section<u32>(args.pass, args.pass->tables_at), span, head};
 
     // A lane past the span's last query repeats that one, and stores nothing.
-    const Spot spot = spot_of(at.lane());
+    const LaneSpot spot = lane_spot(at.lane());
     const u32 index = span.first_query + min(spot.row, span.queries - 1), row_index = index / args.group;
     const u32 heads = state.heads * args.group, query_head = head * args.group + index % args.group;
     const Row row = rows_of(args.pass)[row_index];

@@ -15,7 +15,7 @@ KERNEL(embed, EmbedArgs, 4 * STEPS) {
     if (at.row >= args.pass->rows || column >= args.width) return;
     const u32 token = rows_of(args.pass)[at.row].token;
     FORMAT tile;
-    tile.open(args.table, token / STRIP, at.part, Spot{token % STRIP / 4, quarter});
+    tile.open(args.table, token / STRIP, at.part, LaneSpot{token % STRIP / 4, quarter});
     const Operands weights = tile.unpack(step);
     DEVICE float* out = args.stream + u64(at.row) * args.width + column;
     float factor = 1.0f;

@@ -55,7 +55,7 @@ template <u32 TYPE> struct Dense {
     INLINE bool has_factors() { return false; }
     INLINE u32 output_step() { return 1; }
 
-    METHOD void open(Matrix matrix, u32 strip, u32 chunk, Spot spot) {
+    METHOD void open(Matrix matrix, u32 strip, u32 chunk, LaneSpot spot) {
         words = tile_at(matrix, strip, chunk) + 4 * spot.row + spot.quarter;
     }
 
@@ -74,7 +74,7 @@ template <u32 BITS> struct Affine {
     INLINE bool has_factors() { return false; }
     INLINE u32 output_step() { return 1; }
 
-    METHOD void open(Matrix matrix, u32 strip, u32 chunk, Spot spot) {
+    METHOD void open(Matrix matrix, u32 strip, u32 chunk, LaneSpot spot) {
         DEVICE const Words* tile = tile_at(matrix, strip, chunk);
         words = tile + 4 * spot.row + spot.quarter;
         const u32 own = (spot.quarter >> matrix.group_shift) * 8 + spot.row;
@@ -120,7 +120,7 @@ template <u32 BITS> struct Minifloat {
     INLINE u32 output_step() { return 1; }
 
     // Scale `i` of a lane's four, in the group that has its run's inputs from 16 * `side`.
-    INLINE float scale(DEVICE const u32* stored, u32 scaling, Spot spot, u32 side, u32 i) {
+    INLINE float scale(DEVICE const u32* stored, u32 scaling, LaneSpot spot, u32 side, u32 i) {
         if (scaling == SCALING_NONE) return 1.0f;
         if (scaling == SCALING_F32) return float_of(stored[4 * spot.row + i]);
         const u32 group = scaling == SCALING_E4M3 ? 2 * spot.quarter + side : spot.quarter;
@@ -128,7 +128,7 @@ template <u32 BITS> struct Minifloat {
         return scaling == SCALING_E4M3 ? f16_pair(code << 7).first * 256.0f : float_of(code << 23);
     }
 
-    METHOD void open(Matrix matrix, u32 strip, u32 chunk, Spot spot) {
+    METHOD void open(Matrix matrix, u32 strip, u32 chunk, LaneSpot spot) {
         DEVICE const Words* tile = tile_at(matrix, strip, chunk);
         words = tile + 4 * spot.row + spot.quarter;
         DEVICE const u32* stored = (DEVICE const u32*)(tile + BITS * LANES);

@@ -18,11 +18,13 @@ struct Pairs {
 
 // A lane's pair is in `row`, from column `2 * quarter`. The specification leaves this open. MLX relies on it too, and
 // the self-check would fail on a GPU that differed.
-struct Spot {
+struct LaneSpot {
     u32 row, quarter;
 };
 
-INLINE Spot spot_of(u32 lane) { return Spot{lane / 16 * 4 + lane / 2 % 4, lane / 8 % 2 * 2 + lane % 2}; }
+INLINE LaneSpot lane_spot(u32 lane) {
+    return LaneSpot{lane / 16 * 4 + lane / 2 % 4, lane / 8 % 2 * 2 + lane % 2};
+}
 
 // Over the four lanes of a row, which all get the same bits.
 INLINE float row_sum(float value) {

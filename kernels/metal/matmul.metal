@@ -29,7 +29,7 @@ struct MatmulArgs {
 template <u32 GROUPS> struct Inputs {
     Words of[GROUPS][2];
 
-    METHOD void load(Activation input, u32 first_row, u32 chunk, u32 first_step, Spot spot) {
+    METHOD void load(Activation input, u32 first_row, u32 chunk, u32 first_step, LaneSpot spot) {
         const u32 row = first_row + 2 * spot.quarter, column = chunk * CHUNK + STEPS * spot.row + first_step;
         DEVICE const Words* pieces = (DEVICE const Words*)activation_at(input, row, column);
         UNROLL for (u32 group = 0; group < GROUPS; group++) {
@@ -58,7 +58,7 @@ template <u32 GROUPS> struct Sums {
     }
 
     // Applies the factors of this strip of the matrix, if its format has any.
-    METHOD void finish(Matrix matrix, u32 strip, Spot spot) {
+    METHOD void finish(Matrix matrix, u32 strip, LaneSpot spot) {
         if (!FORMAT::has_factors()) return;
         const Quad factors = factors_at(matrix, strip, spot.row);
         UNROLL for (u32 group = 0; group < GROUPS; group++) {
@@ -69,7 +69,7 @@ template <u32 GROUPS> struct Sums {
     }
 
     // Writes them to their place, or adds them to what this lane wrote there before.
-    METHOD void store(ARGUMENT MatmulArgs& args, Target target, bool adding, Spot spot) const {
+    METHOD void store(ARGUMENT MatmulArgs& args, Target target, bool adding, LaneSpot spot) const {
         const u32 apart = FORMAT::output_step(), column = target.strip * STRIP + (apart == 1 ? 4 : 1) * spot.row;
         UNROLL for (u32 index = 0; index < 2 * GROUPS; index++) {
             const u32 row = target.first_row + index / 2 * 8 + 2 * spot.quarter + index % 2;
@@ -96,7 +96,7 @@ template <u32 GROUPS> struct Sums {
 };
 
 // Up to 32 rows by one strip of the matrix, which a warp unpacks straight into the operands.
-template <u32 GROUPS> INLINE void multiply_strip(ARGUMENT MatmulArgs& args, u32 strip, Target target, Spot spot) {
+template <u32 GROUPS> INLINE void multiply_strip(ARGUMENT MatmulArgs& args, u32 strip, Target target, LaneSpot spot) {
     const u32 first_slice = target.slice * args.folded;
     for (u32 slice = first_slice; slice < first_slice + args.folded; slice++) {
         Sums<GROUPS> sums = {};
@@ -117,7 +117,7 @@ template <u32 GROUPS> INLINE void multiply_strip(ARGUMENT MatmulArgs& args, u32 
 template <u32 GROUPS> INLINE void narrow_matmul(ARGUMENT MatmulArgs& args, Place at) {
     const u32 strip = at.part * NARROW_WARPS + at.warp(), strips = args.matrix.strips;
     if (strip >= strips) return;
-    multiply_strip<GROUPS>(args, strip, Target{0, *args.rows, strip, strips, at.row, 0}, spot_of(at.lane()));
+    multiply_strip<GROUPS>(args, strip, Target{0, *args.rows, strip, strips, at.row, 0}, lane_spot(at.lane()));
 }
 
 KERNEL(matmul_8, MatmulArgs, NARROW_WARPS * LANES) { narrow_matmul<1>(args, at); }
@@ -137,7 +137,7 @@ template <u32 GROUPS> INLINE void routed_matmul(ARGUMENT RoutedArgs& args, Place
     if (strip >= strips || at.row >= *args.routing.tile_count) return;
     const SeatTile tile = args.routing.tiles[at.row];
     const Target target{tile.first, tile.end, strip, strips, 0, args.routing.in_place ? 0 : tile.first};
-    multiply_strip<GROUPS>(args.matmul, tile.expert * strips + strip, target, spot_of(at.lane()));
+    multiply_strip<GROUPS>(args.matmul, tile.expert * strips + strip, target, lane_spot(at.lane()));
 }
 
 KERNEL(routed_8, RoutedArgs, NARROW_WARPS * LANES) { routed_matmul<1>(args, at); }
@@ -151,7 +151,7 @@ struct Unpacked {
 KERNEL_SHARING(matmul_wide, MatmulArgs, WIDE_WARPS * LANES, Unpacked) {
     const u32 strip = at.part, first_row = (at.row * args.warps + at.warp()) * 8 * WIDE_GROUPS, lane = at.lane();
     const bool has_rows = first_row < *args.rows;
-    const Spot spot = spot_of(lane);
+    const LaneSpot spot = lane_spot(lane);
     for (u32 slice = 0; slice < args.folded; slice++) {
         Sums<WIDE_GROUPS> sums = {};
         for (u32 chunk = args.cuts[slice], end = args.cuts[slice + 1]; chunk < end; chunk++) {

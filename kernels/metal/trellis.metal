@@ -7,7 +7,7 @@ struct Trellis {
     INLINE bool has_factors() { return false; }
     INLINE u32 output_step() { return 8; }
 
-    METHOD void open(Matrix matrix, u32 strip, u32 chunk, Spot spot) {
+    METHOD void open(Matrix matrix, u32 strip, u32 chunk, LaneSpot spot) {
         pair_bits = matrix.tile_length / 16;
         rings = tile_at(matrix, strip, chunk) + spot.quarter * 4 * pair_bits;
         row = spot.row;

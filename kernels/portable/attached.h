@@ -10,15 +10,19 @@ struct CopyArgs {
     Columns from, to;
     // Whether either is the shelf, whose rows are entries.
     u32 width, from_shelf, to_shelf;
+    // Whether `from` is the given rows, which only some rows take; or else how many rows back each reads.
+    u32 from_given, back;
 };
 
 KERNEL(copy_columns, CopyArgs, ATTACHED_THREADS) {
     const u32 column = 4 * (at.part * ATTACHED_THREADS + at.thread_id);
     if (at.row >= *args.rows || column >= args.width) return;
-    const u32 source = args.from_shelf ? rows_of(args.pass)[at.row].feed : at.row;
+    u32 source = at.row - min(args.back, at.row);
+    if (args.from_shelf) source = rows_of(args.pass)[at.row].feed;
+    if (args.from_given) source = rows_of(args.pass)[at.row].given;
     const u32 destination = args.to_shelf ? args.pass->shelf_at + at.row : at.row;
     await_inputs();
-    write_columns(args.to, destination, column, read_columns(args.from, source, column));
+    if (source != NO_ROW) write_columns(args.to, destination, column, read_columns(args.from, source, column));
 }
 
 struct BlendArgs {

@@ -11,8 +11,7 @@ enum Partners { APART, TRAILING, TRAILING_BACK };
 struct Finish {
     // Either may be null. With a bias, the mean is taken off first.
     DEVICE const float *gain, *bias;
-    // As [position][sines, cosines][pair].
-    DEVICE const float* turns;
+    Turns turns;
     // There is no norm if it is zero.
     float epsilon;
     u32 dim, pairs, reach, pairing;
@@ -48,9 +47,8 @@ INLINE Quad normalised_head(Quad x, ARGUMENT const Finish& how, Place at, LOCAL 
     return x;
 }
 
-INLINE Quad turned_head(Quad x, ARGUMENT const Finish& how, u32 position, Place at, LOCAL HeadWork& work) {
+INLINE Quad turned_head(Quad x, ARGUMENT const Finish& how, Spot spot, Place at, LOCAL HeadWork& work) {
     const u32 column = head_column(at, how.dim), pairs = how.pairs;
-    DEVICE const float* turns = how.turns + u64(position) * 2 * pairs;
     if (how.pairing == APART) {
         if (4 * at.thread_id < how.dim) work.unturned[at.thread_id] = x;
         block_barrier();
@@ -58,11 +56,13 @@ INLINE Quad turned_head(Quad x, ARGUMENT const Finish& how, u32 position, Place 
         const u32 pair = leads ? column : column - how.reach;
         if (pair >= pairs) return x;
         const Quad partner = work.unturned[(leads ? column + how.reach : pair) / 4];
-        const Quad sines = load_quad(turns + pair), cosines = load_quad(turns + pairs + pair);
+        const Quad sines = turn_quad(how.turns, pairs, spot, pair, 0);
+        const Quad cosines = turn_quad(how.turns, pairs, spot, pair, pairs);
         UNROLL for (u32 i = 0; i < 4; i++) {
             x.v[i] = fma(x.v[i], cosines.v[i], (leads ? -partner.v[i] : partner.v[i]) * sines.v[i]);
         }
     } else if (column + 2 * pairs >= how.dim) {
+        DEVICE const float* turns = how.turns.table + u64(spot.time) * 2 * pairs;
         UNROLL for (u32 i = 0; i < 4; i += 2) {
             const u32 pair = (column + i + 2 * pairs - how.dim) / 2;
             const float sine = how.pairing == TRAILING ? turns[pair] : -turns[pair], cosine = turns[pairs + pair];
@@ -73,9 +73,9 @@ INLINE Quad turned_head(Quad x, ARGUMENT const Finish& how, u32 position, Place 
     return x;
 }
 
-INLINE Quad finished(Quad x, ARGUMENT const Finish& how, u32 position, Place at, LOCAL HeadWork& work) {
+INLINE Quad finished(Quad x, ARGUMENT const Finish& how, Spot spot, Place at, LOCAL HeadWork& work) {
     if (how.epsilon > 0.0f) x = normalised_head(x, how, at, work);
-    if (how.pairs > 0) x = turned_head(x, how, position, at, work);
+    if (how.pairs > 0) x = turned_head(x, how, spot, at, work);
     return x;
 }
 
@@ -93,8 +93,9 @@ KERNEL_SHARING(prepare_heads, PrepareArgs, HEAD_THREADS, HeadWork) {
     const u32 dim = args.finish.dim, column = at.part * dim + head_column(at, dim);
     if (at.row >= *args.rows) return;
     const Row row = rows_of(args.pass)[at.row];
+    const Spot spot = spot_of(args.pass, row, row.position);
     await_inputs();
-    Quad x = finished(read_columns(args.input, at.row, column), args.finish, row.origin + row.position, at, shared);
+    Quad x = finished(read_columns(args.input, at.row, column), args.finish, spot, at, shared);
     // Rows that must not see a key multiply it by zero, as their value.
     UNROLL for (u32 i = 0; i < 4; i++) x.v[i] = args.are_keys && !(fabs(x.v[i]) < 3e38f) ? 0.0f : x.v[i];
     if (4 * at.thread_id < dim) write_columns(args.out, args.to_notes ? row.address : at.row, column, x);
@@ -185,7 +186,8 @@ KERNEL_SHARING(pool_notes, PoolArgs, HEAD_THREADS, HeadWork) {
     const Quad mean = pooled(args, pool, 4 * quad, at);
     if (at.lane() < quads) shared.pooled[quad] = mean;
     block_barrier();
-    const u32 start = trail.row.origin + pool * pools.group, position = trail.row.position;
+    const Spot start = spot_of(args.pass, trail.row, pool * pools.group);
+    const u32 position = trail.row.position;
     const RoundedQuad x = rounded(finished(shared.pooled[column / 4], args.finish, start, at, shared));
     if (4 * at.thread_id >= pools.width) return;
     *note_at(pools, trail.pool_address(pools, pool), column) = x;

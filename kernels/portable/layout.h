@@ -49,6 +49,8 @@ struct Row {
     // Offsets into the pass's tables: its pages, and the addresses of its positions from `direct` on. With none
     // direct, those are a list that the device makes.
     u32 pages, detour, direct;
+    // Which of the given rows it takes, or `NO_ROW`; and its sequence's pictures, as an offset into the tables.
+    u32 given, pictures, picture_count;
 };
 
 // The head of the one block of words that the host uploads for a pass. The rows follow it directly.
@@ -65,6 +67,54 @@ template <class T> INLINE DEVICE const T* section(DEVICE const Pass* pass, u32 o
 }
 
 INLINE DEVICE const Row* rows_of(DEVICE const Pass* pass) { return (DEVICE const Row*)(pass + 1); }
+
+// As in src/program/pictures.rs. Text after it lies `lag` behind its position, for this picture and all before.
+struct Picture {
+    u32 start, end, columns, side, lag;
+};
+
+struct Spot {
+    u32 time, row, column;
+};
+
+// What turns keys and queries at one of a row's positions.
+INLINE Spot spot_of(DEVICE const Pass* pass, Row row, u32 position) {
+    u32 lag = 0;
+    ROLLED for (u32 index = 0; index < row.picture_count; index++) {
+        const Picture picture = section<Picture>(pass, pass->tables_at + row.pictures)[index];
+        if (position < picture.start) break;
+        if (position < picture.end) {
+            const u32 side = picture.side, time = row.origin + picture.start - lag;
+            const u32 own = position - picture.start, block = own / (side * side), within = own % (side * side);
+            return Spot{time, time + block / picture.columns * side + within / side,
+                        time + block % picture.columns * side + within % side};
+        }
+        lag = picture.lag;
+    }
+    const u32 along = row.origin + position - lag;
+    return Spot{along, along, along};
+}
+
+struct Turns {
+    // As [position][sines, cosines][pair].
+    DEVICE const float* table;
+    // A bit for each pair that turns by row, and for each that turns by column.
+    u64 by_row, by_column;
+};
+
+// Four sines, or with `offset` at `pairs` four cosines, from `pair` on.
+INLINE Quad turn_quad(Turns turns, u32 pairs, Spot spot, u32 pair, u32 offset) {
+    if ((spot.row == spot.time && spot.column == spot.time) || pair >= 64) {
+        return load_quad(turns.table + u64(spot.time) * 2 * pairs + offset + pair);
+    }
+    Quad values;
+    UNROLL for (u32 i = 0; i < 4; i++) {
+        const u64 bit = u64(1) << (pair + i);
+        const u32 along = turns.by_row & bit ? spot.row : turns.by_column & bit ? spot.column : spot.time;
+        values.v[i] = turns.table[u64(along) * 2 * pairs + offset + pair + i];
+    }
+    return values;
+}
 
 // What one row wants back.
 struct Request {

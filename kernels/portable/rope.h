@@ -6,8 +6,7 @@ struct RopeStoreArgs {
     Projection query, key, value;
     // Null where a head has no norm.
     DEVICE const float *query_gain, *key_gain;
-    // As [position][sines, cosines][pair].
-    DEVICE const float* turns;
+    Turns turns;
     // Rows of bf16 heads.
     DEVICE u16* out;
     State state;
@@ -33,15 +32,15 @@ INLINE void place_head(ARGUMENT const RopeStoreArgs& args, Place at, LOCAL WarpH
     const u32 head = is_key ? task - query_heads : task;
     const Row row = rows_of(args.pass)[at.row];
     DEVICE const float* gain = is_key ? args.key_gain : args.query_gain;
-    DEVICE const float* turns = args.turns + u64(row.origin + row.position) * 2 * pairs;
+    const Spot spot = spot_of(args.pass, row, row.position);
 
     Quad sines[HEAD_QUADS] = {}, cosines[HEAD_QUADS] = {}, x[HEAD_QUADS] = {}, value[HEAD_QUADS] = {};
     UNROLL for (u32 q = 0; q < HEAD_QUADS; q++) {
         const u32 column = 4 * (q * LANES + at.lane()), pair = column < reach ? column : column - reach;
         if (gain && column < dim) warm_line(gain + column);
         if (pair >= pairs) continue;
-        sines[q] = load_quad(turns + pair);
-        cosines[q] = load_quad(turns + pairs + pair);
+        sines[q] = turn_quad(args.turns, pairs, spot, pair, 0);
+        cosines[q] = turn_quad(args.turns, pairs, spot, pair, pairs);
     }
     await_inputs();
 

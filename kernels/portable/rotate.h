@@ -16,9 +16,12 @@ struct Exchange {
     Quad of[ROTATE_THREADS];
 };
 
-KERNEL_SHARING(rotate_runs, RotateArgs, ROTATE_THREADS, Exchange) {
-    const u32 column = 4 * (at.part * args.threads + at.thread_id);
-    if (at.row >= *args.rows) return;
+INLINE u32 rotated_column(ARGUMENT const RotateArgs& args, Place at) {
+    return 4 * (at.part * args.threads + at.thread_id);
+}
+
+INLINE Quad rotated_run(ARGUMENT const RotateArgs& args, Place at, LOCAL Exchange& shared) {
+    const u32 column = rotated_column(args, at);
     const Quad signs = load_quad(args.signs + column);
     await_inputs();
     Quad x = read_columns(args.from, at.row, column);
@@ -34,5 +37,9 @@ KERNEL_SHARING(rotate_runs, RotateArgs, ROTATE_THREADS, Exchange) {
     }
 
     UNROLL for (u32 i = 0; i < 4; i++) x.v[i] *= args.inverse ? args.scale * signs.v[i] : args.scale;
-    write_columns(args.to, at.row, column, x);
+    return x;
+}
+
+KERNEL_SHARING(rotate_runs, RotateArgs, ROTATE_THREADS, Exchange) {
+    if (at.row < *args.rows) write_columns(args.to, at.row, rotated_column(args, at), rotated_run(args, at, shared));
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::Backend;
-pub use super::probe::{Braiding, Probe};
+pub use super::probe::{Braiding, Probe, check_tower};
 pub use super::steerings::steerings;
 use crate::checkpoint::{OnDisk, Weights};
 use crate::program::{

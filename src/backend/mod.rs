@@ -40,6 +40,11 @@ pub trait Backend: Send + Sync {
     /// precision and a version, which goes up with any change to an order of summation or a rounding.
     fn arithmetic(&self) -> String;
 
+    /// Whether it multiplies in f16 where a matrix has [`f16_inputs`](crate::program::MatrixSpec::f16_inputs).
+    fn takes_f16_inputs(&self) -> bool {
+        false
+    }
+
     /// The bytes that weights, pages and scratch may still take.
     fn free_memory(&self) -> Result<usize>;
 

@@ -15,10 +15,29 @@ const BREAK: &str = "\u{fdd0}\u{fdd1}";
 const LITERAL_ESCAPE: &str = "\u{fdd0}\u{fdd2}";
 /// Marks where a prompt is to be cut. No message can hold it.
 pub const CUT: &str = "\u{fdd0}\u{fdd3}";
+/// Opens the number of an image, which this ends. Likewise.
+const IMAGE: &str = "\u{fdd0}\u{fdd4}";
+const IMAGE_END: char = '\u{fdd4}';
 
 /// Whether `character` may be part of a shield, and so must survive a template's filters as it is.
 pub fn is_shield(character: char) -> bool {
-    ('\u{fdd0}'..='\u{fdd3}').contains(&character)
+    ('\u{fdd0}'..=IMAGE_END).contains(&character)
+}
+
+pub fn image_mark(number: usize) -> String {
+    format!("{IMAGE}{number}{IMAGE_END}")
+}
+
+/// Puts `token` in place of each image's mark, and returns their numbers. A template may reorder or repeat messages.
+pub fn place_images(text: &mut String, token: &str) -> Vec<usize> {
+    let Some((first, rest)) = text.split_once(IMAGE) else { return Vec::new() };
+    let (mut placed, mut numbers) = (first.to_owned(), Vec::new());
+    for (number, after) in rest.split(IMAGE).filter_map(|piece| piece.split_once(IMAGE_END)) {
+        numbers.extend(number.parse::<usize>());
+        placed.extend([token, after]);
+    }
+    *text = placed;
+    numbers
 }
 
 /// Prepares text whose control tokens are meant.
@@ -73,7 +92,7 @@ impl Shield {
         Self { first_bytes: [false; 256], prefixes: HashMap::new() }
     }
 
-    fn add(&mut self, token: &str) {
+    pub fn add(&mut self, token: &str) {
         let Some(&first) = token.as_bytes().first() else { return };
         self.first_bytes[usize::from(first)] = true;
         for prefix in prefixes(token) {

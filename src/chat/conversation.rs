@@ -1,6 +1,7 @@
 //! A conversation, in the one shape that every API dialect translates to.
 
 use std::fmt;
+use std::ops::Range;
 use std::str::FromStr;
 
 use serde_json::{Map, Value};
@@ -22,11 +23,27 @@ pub struct Message {
     /// In a tool's result, the call that it answers.
     pub call_id: Option<String>,
     pub name: Option<String>,
+    /// In the order of their notes.
+    pub images: Vec<Image>,
+}
+
+/// An image in a message, whose text has a note in its place for a model that is not shown it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Image {
+    /// The bytes of that note.
+    pub note: Range<usize>,
+    /// A data URL or any other, if the part gave one.
+    pub url: Option<String>,
+    /// The part's name in the request.
+    pub field: String,
+    /// Whether it is in the question being asked now.
+    pub is_asked: bool,
 }
 
 impl Message {
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), reasoning: None, calls: Vec::new(), call_id: None, name: None }
+        let (reasoning, calls, call_id, name, images) = Default::default();
+        Self { role, content: content.into(), reasoning, calls, call_id, name, images }
     }
 }
 

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value, json};
 
-use super::control::ControlTokens;
+use super::control::{ControlTokens, image_mark};
 use super::habits::Habits;
 use super::{Message, Role, Tool};
 
@@ -68,10 +68,15 @@ pub fn tool(tool: &Tool, controls: &ControlTokens) -> Value {
 /// Call ids differ between dialects and some templates print them, so calls are numbered afresh. Other
 /// templates show no ids, so results are put in the order of their calls, whatever order they finished in.
 pub fn turns(messages: &[Message], controls: &ControlTokens) -> Vec<Turn> {
-    let mut calls = Calls::default();
+    let (mut calls, mut marks) = (Calls::default(), (0..).map(image_mark));
     let turn = |message: &Message| {
         let shield = if message.role == Role::Assistant { &controls.special } else { &controls.all };
-        let mut turn = Turn::new(message.role, shield.text(&message.content));
+        let (mut turn, mut taken) = (Turn::new(message.role, String::new()), 0);
+        for (image, mark) in message.images.iter().zip(&mut marks) {
+            turn.content.extend([shield.text(&message.content[taken..image.note.start]), mark]);
+            taken = image.note.end;
+        }
+        turn.content += &shield.text(&message.content[taken..]);
         let (mut name, mut answered) = (message.name.clone(), None);
         match message.role {
             Role::Assistant => {

@@ -21,6 +21,11 @@ impl Layout {
         Self { habits: Habits::of(&template, source), template, controls }
     }
 
+    /// Keeps even the model's own messages from spelling this token.
+    pub fn reserve(&mut self, token: &str) {
+        self.controls.special.add(token);
+    }
+
     /// The prompt's shielded text.
     pub fn render(&self, mut conversation: Conversation) -> Result<(String, Start), PromptError> {
         let opening = settle_opening(&mut conversation)?;

@@ -13,6 +13,7 @@ mod grammar;
 mod guard;
 mod habits;
 mod history;
+pub mod images;
 mod layout;
 mod plan;
 mod python_json;
@@ -34,10 +35,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use serde_json::{Map, Value};
+use tokenizers::AddedToken;
 
 use crate::checkpoint::json;
 use control::ControlTokens;
-pub use conversation::{Conversation, Effort, Message, Opening, Role, Tool, ToolCall};
+pub use conversation::{Conversation, Effort, Image, Message, Opening, Role, Tool, ToolCall};
 pub use history::parsed_arguments;
 use layout::Layout;
 pub use plan::Plan;
@@ -67,6 +69,8 @@ pub enum Prompt {
 #[derive(Clone, Debug)]
 pub struct Encoded {
     pub tokens: Vec<u32>,
+    /// Each image is one image token so far. These are their numbers, counted over the conversation's messages.
+    pub images: Vec<usize>,
     start: Start,
     /// Whether the reply continues a message of the assistant's.
     prefilled: bool,
@@ -95,6 +99,8 @@ pub struct Chat {
     layout: Option<Layout>,
     stretches: Stretches,
     compiler: grammar::Compiler,
+    /// Its text, for a model that is shown images.
+    image_token: String,
 }
 
 impl Chat {
@@ -113,6 +119,7 @@ impl Chat {
             layout: None,
             stretches: Stretches::new(&[], ""),
             compiler: grammar::Compiler::default(),
+            image_token: String::new(),
         };
         let Some(source) = template::find_source(dir, &config)? else { return Ok(chat) };
         let chat = chat.with_source(&source);
@@ -130,14 +137,27 @@ impl Chat {
         Ok(chat)
     }
 
+    /// Has images stand as this token, which no message's text may be able to spell.
+    pub fn with_image_token(mut self, id: u32) -> Result<Self> {
+        let is_its = |token: &&AddedToken| {
+            (token.special || token.content.starts_with("<|")) && self.tokenizer.id_of(&token.content) == Some(id)
+        };
+        let token = self.tokenizer.added_tokens().find(is_its).map(|token| token.content.clone());
+        self.image_token = token.with_context(|| format!("its image token, {id}, is not a special token"))?;
+        self.layout.iter_mut().for_each(|layout| layout.reserve(&self.image_token));
+        Ok(self)
+    }
+
     /// The prompt's token ids. One that is far longer than `context` is refused without tokenising all of it; one that
     /// is quick to count is returned whatever its length.
     ///
     /// This can take a while: call it from a thread that may block.
     pub fn encode(&self, prompt: Prompt, context: usize) -> Result<Encoded, PromptError> {
         let continues = matches!(&prompt, Prompt::Conversation(Conversation { opening: Opening::Continue, .. }));
-        let (text, start, add_special_tokens) = match prompt {
-            Prompt::Tokens(tokens) => return Ok(Encoded { tokens, start: Start::Continuation, prefilled: false }),
+        let (mut text, start, add_special_tokens) = match prompt {
+            Prompt::Tokens(tokens) => {
+                return Ok(Encoded { tokens, images: Vec::new(), start: Start::Continuation, prefilled: false });
+            }
             Prompt::Text { text, add_special_tokens } => {
                 (control::verbatim(&text), Start::Continuation, add_special_tokens)
             }
@@ -146,13 +166,14 @@ impl Chat {
                 (text, start, false)
             }
         };
+        let images = control::place_images(&mut text, &self.image_token);
         self.tokenizer.refuse_if_far_too_long(&text, context)?;
         let tokens = if add_special_tokens {
             self.tokenizer.encode(&text, true)?
         } else {
             self.stretches.encode(&text, |stretch| self.tokenizer.encode(stretch, false))?
         };
-        Ok(Encoded { tokens, start, prefilled: continues && start == Start::Continuation })
+        Ok(Encoded { tokens, images, start, prefilled: continues && start == Start::Continuation })
     }
 
     /// Checks `rules` and compiles their grammar, which can take a while too.
@@ -189,6 +210,7 @@ impl Chat {
         let controls = ControlTokens::new(added.iter().copied(), source);
         self.stretches = Stretches::new(&added, source);
         self.layout = Some(Layout::new(Template::new(source, self.named_tokens.clone()), source, controls));
+        self.layout.iter_mut().for_each(|layout| layout.reserve(&self.image_token));
         self
     }
 

@@ -35,6 +35,10 @@ impl Config {
         self.lift("text_config")
     }
 
+    pub fn section(&self, name: &str) -> Option<Self> {
+        self.0.get(name).filter(|section| section.is_object()).cloned().map(Self)
+    }
+
     /// The settings of a nested `section` over those at the top.
     pub fn lift(&self, section: &str) -> Self {
         self.under(&Self(self.0[section].clone()))

@@ -40,8 +40,9 @@ impl Weights for RandomWeights {
         if name.ends_with(".signs") {
             return Ok((0..len).map(|at| uniform(len as u64, at).signum()).collect());
         }
+        let key = key(name);
         // The values of a codebook have a variance near 1, so the scales of its inputs bring weights to their size.
-        let scale = |size: f32| (0..len).map(|at| uniform(key(name), at)).map(move |x| size * (x.signum() + x / 4.0));
+        let scale = |size: f32| (0..len).map(|at| uniform(key, at)).map(move |x| size * (x.signum() + x / 4.0));
         match name.rsplit('.').next() {
             Some("suh") => return Ok(scale(0.7 / (len as f32).sqrt()).collect()),
             Some("svh") => return Ok(scale(1.0).collect()),
@@ -54,7 +55,7 @@ impl Weights for RandomWeights {
             _ if name.ends_with("A_log") => (-3.0, 2.0),
             _ => (1.0, 0.25),
         };
-        Ok((0..len).map(|at| centre + uniform(key(name), at) * spread).collect())
+        Ok((0..len).map(|at| centre + uniform(key, at) * spread).collect())
     }
 }
 

@@ -1,4 +1,4 @@
-//! A blocking client for OpenAI-compatible servers, for `verify` and `bench`.
+//! A blocking client for OpenAI-compatible servers, for `verify`, `bench` and `run`.
 
 use std::io::{BufRead, BufReader};
 use std::net::IpAddr;
@@ -75,8 +75,8 @@ impl Client {
         json(self.send(route, request)?)
     }
 
-    /// Gives `on_chunk` each event of a streamed reply as it arrives.
-    pub fn stream(&self, route: &str, request: &Value, mut on_chunk: impl FnMut(Value)) -> Result<()> {
+    /// Gives `on_chunk` each event of a streamed reply as it arrives. Its error hangs up.
+    pub fn stream(&self, route: &str, request: &Value, mut on_chunk: impl FnMut(Value) -> Result<()>) -> Result<()> {
         let body = self.send(route, request)?.into_with_config().limit(MAX_REPLY_BYTES).reader();
         let mut finished = false;
         for line in BufReader::new(body).lines() {
@@ -90,7 +90,7 @@ impl Client {
                 bail!("the server failed during the reply: {}", chunk["error"]);
             }
             finished |= chunk["choices"][0]["finish_reason"].is_string();
-            on_chunk(chunk);
+            on_chunk(chunk)?;
         }
         ensure!(finished, "the stream ended before the reply did");
         Ok(())

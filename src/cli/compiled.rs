@@ -10,7 +10,7 @@ use super::fetch::Described;
 use crate::backend::Backend;
 use crate::checkpoint::{Format, Quantized, Weights};
 use crate::engine::Budget;
-use crate::program::{Capacity, Held, Program, Rank, Runner, Store};
+use crate::program::{Axis, Capacity, Held, Program, Rank, Runner, Store};
 use crate::sampling;
 
 #[derive(Clone)]
@@ -50,6 +50,12 @@ impl Compiled {
         Ok(Self { program: source.clone().compile(self.weights.as_ref())?, source, ..self.clone() })
     }
 
+    /// The same model, taking the rows of images.
+    pub fn with_pictures(&self, axes: &[Axis]) -> Result<Self> {
+        let source = self.source.clone().with_pictures(axes);
+        Ok(Self { program: source.clone().compile(self.weights.as_ref())?, source, ..self.clone() })
+    }
+
     /// One rank's share of it.
     pub fn share(self, backend: &dyn Backend, rank: Rank) -> Result<Self> {
         if rank.is_alone() {
@@ -67,7 +73,8 @@ impl Compiled {
     pub fn capacity(&self, backend: &dyn Backend, slots: usize, pages: usize, sequences: usize) -> Capacity {
         // Recurrent layers keep the inputs of every draft, which on the 27B is 5 MB a row.
         let (rows, outputs) = (backend.pass_rows(), if self.program.recurrents.is_empty() { 256 } else { 128 });
-        Capacity { rows, outputs: rows.min(outputs), slots, pages, sequences: sequences.min(rows), poisoned: false }
+        // No more requests run than half a pass's rows, and each further output would hold a row of logits.
+        Capacity { rows, outputs: outputs.min(rows / 2), slots, pages, sequences: sequences.min(rows), poisoned: false }
     }
 
     pub fn load(&self, backend: &dyn Backend, capacity: Capacity) -> Result<Box<dyn Runner>> {
@@ -114,7 +121,8 @@ impl Compiled {
     /// Such as `bf16 weights, bf16 activations`.
     pub fn precision(&self, backend: &dyn Backend) -> Result<String> {
         let activations = self.list(|&format| backend.activations(format).to_owned())?;
-        Ok(format!("{} weights, {activations} activations{}", self.format_names()?, self.packing(", ")))
+        let rotated = if self.multiplies_in_f16(backend) { " (f16 once rotated)" } else { "" };
+        Ok(format!("{} weights, {activations} activations{rotated}{}", self.format_names()?, self.packing(", ")))
     }
 
     pub fn format_names(&self) -> Result<String> {
@@ -124,8 +132,14 @@ impl Compiled {
     /// Covers all that decides a reply's bits, beside the checkpoint and the request.
     pub fn fingerprint(&self, backend: &dyn Backend) -> Result<String> {
         let (formats, packing) = (self.formats()?, self.packing(" | "));
-        let arithmetic = format!("{} | draw v{} | {formats:?}{packing}", backend.arithmetic(), sampling::VERSION);
+        let inputs = if self.multiplies_in_f16(backend) { " | f16 inputs" } else { "" };
+        let arithmetic =
+            format!("{} | draw v{} | {formats:?}{packing}{inputs}", backend.arithmetic(), sampling::VERSION);
         Ok(format!("fp_{:.12}", format!("{:x}", Sha256::digest(arithmetic))))
+    }
+
+    fn multiplies_in_f16(&self, backend: &dyn Backend) -> bool {
+        backend.takes_f16_inputs() && self.program.matrices.iter().any(|matrix| matrix.f16_inputs)
     }
 
     /// Names the type of the keys and values after `separator`, unless it is bf16.

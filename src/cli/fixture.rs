@@ -71,7 +71,7 @@ pub fn lead(backend: &dyn Backend, team: &Team, name: &str, source: Source, boun
         keeping: Keeping { needs_snapshots, most_bytes: usize::MAX, ..Keeping::default() },
         ..Policy::default()
     };
-    let engine = Engine::start(runner, Some(Drafting::new(costs(1e4), drafter)), limits, policy).unwrap();
+    let engine = Engine::start(runner, Some(Drafting::new(costs(1e4), drafter)), None, limits, policy).unwrap();
     let served = Served::new(engine, Chat::load(&described.checkpoint.dir, &[]).unwrap(), name.into(), "".into());
     Listening::start(|listener| server::serve(listener, served, std::future::pending()))
 }

@@ -12,14 +12,20 @@ use super::fetch::Described;
 use super::ranks::likeness;
 use super::sharing::{DiskArgs, SharingArgs};
 use super::sizing::Sizing;
+use super::vision::{Sight, VisionArgs};
 use crate::backend::Backend;
+use crate::backend::allowance::host_memory;
 use crate::backend::ranks::{self, Mirror, Team};
 use crate::chat::Chat;
-use crate::checkpoint::Format;
+use crate::checkpoint::{Format, reading_ahead};
 use crate::draft::{Costs, Desk, Drafting};
 use crate::engine::{Budget, DiskSettings, Engine, Fit, Limits, Policy};
-use crate::program::Runner;
+use crate::program::{Encoder, Runner};
 use crate::sampling::Preferences;
+use crate::server::{Setup, Vision};
+
+/// An image is encoded within one round, and the largest takes the 27B's tower about 75 TFLOP.
+const IMAGE_ON_HOST: Duration = Duration::from_hours(3);
 
 #[derive(clap::Args)]
 pub struct ModelArgs {
@@ -31,6 +37,8 @@ pub struct ModelArgs {
     #[command(flatten)]
     pub drafts: DraftArgs,
     #[command(flatten)]
+    pub vision: VisionArgs,
+    #[command(flatten)]
     sharing: SharingArgs,
     #[command(flatten)]
     pub device: DeviceArgs,
@@ -39,14 +47,14 @@ pub struct ModelArgs {
 pub struct Loaded {
     pub engine: Engine,
     pub chat: Chat,
+    pub vision: Option<Vision>,
     pub name: String,
     /// The checkpoint's own.
     pub preferences: Preferences,
     pub fingerprint: String,
     /// One that takes longer has hung.
     pub longest_round: Duration,
-    /// Labelled lines for the terminal.
-    pub summary: Vec<(&'static str, String)>,
+    pub setup: Setup,
 }
 
 /// The device, and all of the model but its weights.
@@ -56,6 +64,7 @@ pub type Opened = (Box<dyn Backend>, Described);
 struct Fetched {
     target: Compiled,
     drafter: Option<Prepared>,
+    sight: Option<Sight>,
     stamp: String,
 }
 
@@ -65,6 +74,7 @@ struct Placed {
     fit: Fit,
     runner: Box<dyn Runner>,
     drafter: Option<(Prepared, Box<dyn Runner>)>,
+    encoder: Option<Box<dyn Encoder>>,
 }
 
 struct Started {
@@ -74,6 +84,7 @@ struct Started {
     /// Where prefixes are kept, likewise.
     cache: String,
     sequences: usize,
+    budget: Budget,
 }
 
 impl ModelArgs {
@@ -89,8 +100,14 @@ impl ModelArgs {
         Ok((backend, described))
     }
 
-    pub fn sizing<'a>(&'a self, backend: &'a dyn Backend, described: &'a Described) -> Sizing<'a> {
+    pub fn sizing<'a>(
+        &'a self,
+        backend: &'a dyn Backend,
+        described: &'a Described,
+        sight: Option<&'a Sight>,
+    ) -> Sizing<'a> {
         Sizing {
+            sight,
             backend,
             described,
             device: &self.device,
@@ -104,15 +121,23 @@ impl ModelArgs {
     pub fn load(&self, (mut backend, described): Opened, team: &Team, disk: Option<&DiskArgs>) -> Result<Loaded> {
         self.join(backend.as_mut(), team)?;
         let backend = backend.as_ref();
-        let sizing = self.sizing(backend, &described);
-        let (window, generation) = (sizing.window()?, &described.checkpoint.generation);
-        let chat = Chat::load(&described.checkpoint.dir, &generation.end_tokens)?;
-        let fetched @ Fetched { target, stamp, .. } = &self.fetch(sizing, team)?;
+        let generation = &described.checkpoint.generation;
+        let mut chat = Chat::load(&described.checkpoint.dir, &generation.end_tokens)?;
+        let fetched @ Fetched { target, sight, stamp, .. } = &self.fetch(backend, &described, team)?;
+        let (sizing, vision) = (
+            self.sizing(backend, &described, sight.as_ref()),
+            sight.as_ref().map(|it| self.vision.for_server(&it.tower)),
+        );
+        if let Some(Vision { markers: [_, token, _], .. }) = vision {
+            chat =
+                chat.with_image_token(token).with_context(|| format!("{} cannot be shown images", described.name))?;
+        }
+        let window = sizing.window()?;
         let (fingerprint, ranks) = (target.fingerprint(backend)?, team.rank().count);
         let disk = disk.and_then(|disk| disk.settings(&described.name, format!("{fingerprint}\n{stamp}"), ranks));
 
         let start = |placed| self.start(backend, team, target, placed, disk.clone());
-        let Started { engine, drafts, cache, sequences } = self.place_and(sizing, team, fetched, start)?;
+        let Started { engine, drafts, cache, sequences, budget } = self.place_and(sizing, team, fetched, start)?;
         let mut context = format!("{} tokens", engine.context());
         if self.asked_context().is_none() && engine.context() < window {
             context += &format!(" (memory allows no more of {window})");
@@ -124,14 +149,21 @@ impl ModelArgs {
         let mut summary = vec![("device", backend.device()), ("precision", target.precision(backend)?)];
         summary.extend((ranks > 1).then(|| ("ranks", format!("{ranks}, of which this is rank 0"))));
         summary.extend(sizing.shares(target, None)?.0.on_disk()?.map(|weights| ("disk", weights)));
+        summary.extend(vision.as_ref().map(|Vision { most_images, tokens, fetcher, .. }| {
+            let sources = if fetcher.is_some() { "inline or from public URLs" } else { "inline" };
+            ("images", format!("up to {most_images} a request, in {tokens} tokens, {sources}"))
+        }));
         summary.extend([("drafter", drafts), ("context", context), ("cache", cache)]);
+        let longest_image =
+            if sight.is_some() && backend.shares_host_memory() { IMAGE_ON_HOST } else { Duration::ZERO };
         Ok(Loaded {
-            summary,
+            setup: Setup { summary, budget },
             engine,
             chat,
+            vision,
             preferences: generation.preferences,
             fingerprint,
-            longest_round: longest_round(backend, target)?,
+            longest_round: longest_round(backend, target)? + longest_image,
             name: described.name,
         })
     }
@@ -139,8 +171,9 @@ impl ModelArgs {
     /// As any other rank: its runners, in the order of rank 0's.
     pub fn load_share(&self, (mut backend, described): Opened, team: &Team) -> Result<Vec<Box<dyn Runner>>> {
         self.join(backend.as_mut(), team)?;
-        let sizing = self.sizing(backend.as_ref(), &described);
-        let Placed { runner, drafter, .. } = self.place_and(sizing, team, &self.fetch(sizing, team)?, Ok)?;
+        let fetched = self.fetch(backend.as_ref(), &described, team)?;
+        let sizing = self.sizing(backend.as_ref(), &described, fetched.sight.as_ref());
+        let Placed { runner, drafter, .. } = self.place_and(sizing, team, &fetched, Ok)?;
         Ok([runner].into_iter().chain(drafter.map(|(_, runner)| runner)).collect())
     }
 
@@ -161,13 +194,16 @@ impl ModelArgs {
             ("--quantize", given(self.device.quantize)),
             ("--kv-dtype", self.device.kv_dtype.to_string()),
             ("--context", given(self.asked_context())),
+            ("--vision", self.vision.is_on().to_string()),
             ("whether --drafter names one", self.drafts.is_named().to_string()),
         ])?;
         ranks::join(backend, team)
     }
 
-    fn fetch(&self, sizing @ Sizing { backend, described, .. }: Sizing, team: &Team) -> Result<Fetched> {
+    fn fetch(&self, backend: &dyn Backend, described: &Described, team: &Team) -> Result<Fetched> {
         if !described.checkpoint.has_weights()? {
+            let sight = self.vision.sight(described)?;
+            let sizing = self.sizing(backend, described, sight.as_ref());
             // Only a drafter that was named is never given up.
             let drafter = self.drafts.is_named().then(|| self.drafts.outline(sizing)).transpose()?.flatten();
             sizing.fit(&sizing.outline(None)?, drafter.as_ref())?;
@@ -186,7 +222,7 @@ impl ModelArgs {
             team.agree(&[("their fingerprint", target.fingerprint(backend)?), ("their drafter", packed)])?;
             drafter.iter().try_for_each(|drafter| likeness::compare(team, "the drafter", &drafter.files))?;
         }
-        Ok(Fetched { target, drafter, stamp })
+        Ok(Fetched { target, drafter, sight: self.vision.sight(described)?, stamp })
     }
 
     /// Gives `then` this rank's share, without a drafter that was not named if it fails with that.
@@ -194,7 +230,7 @@ impl ModelArgs {
         &self,
         sizing: Sizing,
         team: &Team,
-        Fetched { target, drafter, stamp }: &Fetched,
+        Fetched { target, drafter, stamp, .. }: &Fetched,
         then: impl Fn(Placed) -> Result<T>,
     ) -> Result<T> {
         let attempt = |drafter| then(place(sizing, team, target, drafter)?).inspect_err(|error| team.fail(error));
@@ -218,7 +254,7 @@ impl ModelArgs {
         backend: &dyn Backend,
         team: &Team,
         target: &Compiled,
-        Placed { budget, fit, runner, drafter }: Placed,
+        Placed { budget, fit, runner, drafter, encoder }: Placed,
         disk: Option<DiskSettings>,
     ) -> Result<Started> {
         let limits = Limits { context: fit.context, vocabulary: target.program.vocabulary() };
@@ -248,8 +284,8 @@ impl ModelArgs {
             drafts = format!("{} ({}) and {drafts}", drafter.name, drafter.compiled.format_names()?);
         }
         let costs = (!self.drafts.no_drafts).then(|| Costs::measure(runner.as_mut(), limits.vocabulary)).transpose()?;
-        let engine = Engine::start(runner, costs.map(|costs| Drafting::new(costs, source)), limits, policy)?;
-        Ok(Started { engine, drafts, cache, sequences: fit.sequences })
+        let engine = Engine::start(runner, costs.map(|costs| Drafting::new(costs, source)), encoder, limits, policy)?;
+        Ok(Started { engine, drafts, cache, sequences: fit.sequences, budget })
     }
 }
 
@@ -261,6 +297,8 @@ fn place(sizing: Sizing, team: &Team, target: &Compiled, drafter: Option<&Prepar
     let (target, drafter) = team.together(sizing.shares(target, drafter))?;
     // A rank that fetches experts records no launches, and NCCL needs all to or none.
     team.agree(&[("whether --ssd-experts leaves any on disk", fetches_experts(&target)?.to_string())])?;
+    let mut files = sizing.described.checkpoint.files().unwrap_or_default();
+    files.extend(drafter.iter().flat_map(|drafter| drafter.files.clone()));
     let load = || {
         let runner = target.load(backend, target.capacity(backend, context, pages, sequences))?;
         let drafter = drafter.map(|drafter| match drafter.load(backend, runner.as_ref()) {
@@ -268,9 +306,14 @@ fn place(sizing: Sizing, team: &Team, target: &Compiled, drafter: Option<&Prepar
             Err(error) => Err(error.context(format!("cannot load the drafter, {}", drafter.name))),
         });
         let drafter = drafter.transpose()?;
-        Ok(Placed { budget, fit: Fit { context, pages, sequences }, runner, drafter })
+        let tower = sizing.sight.filter(|_| team.leads()).map(|sight| sight.load(backend)).transpose()?;
+        let encoder = tower.map(|tower| Box::new(tower) as Box<dyn Encoder>);
+        Ok(Placed { budget, fit: Fit { context, pages, sequences }, runner, drafter, encoder })
     };
-    team.together(load())
+    // Only a GPU with memory of its own leaves the host room to cache the files, and all of them must be wanted.
+    let reads_all = !backend.shares_host_memory() && team.rank().is_alone() && target.on_disk()?.is_none();
+    let room = if reads_all { host_memory().unwrap_or(0) / 2 } else { 0 };
+    team.together(reading_ahead(&files, room, load))
 }
 
 fn fetches_experts(Compiled { program, weights, .. }: &Compiled) -> Result<bool> {

@@ -18,27 +18,38 @@ mod plan;
 mod progress;
 mod pull;
 mod ranks;
+mod run;
 mod serve;
 mod sharing;
 mod sizing;
+mod target;
+mod update;
 mod verify;
+mod vision;
 mod ways;
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser};
+use clap_complete::Shell;
+
+use target::Target;
 
 #[derive(Parser)]
 #[command(version, about)]
 enum Command {
-    /// Answer OpenAI's API with a model
+    /// Answer OpenAI's and Anthropic's APIs with a model
     Serve(Box<serve::Serve>),
+    /// Chat with a model in the terminal
+    #[command(mut_arg("model", Target::describe))]
+    Run(run::Run),
     /// Download models to the Hugging Face cache
     Pull(pull::Pull),
     /// Check that drafts, other requests and resuming change no token of a reply
-    #[command(mut_arg("model", |arg| arg.value_name("MODEL|URL").help(verify::TARGET_HELP)))]
+    #[command(mut_arg("model", Target::describe))]
     Verify(verify::Verify),
     /// Time a server, or a model's rounds on this device
     Bench(bench::Bench),
@@ -50,6 +61,10 @@ enum Command {
     Plan(plan::Plan),
     /// Show or clear what is kept on disk, and remove downloaded models
     Cache(cache::Cache),
+    /// Install the newest release from the git source that this copy came from
+    Update(update::Update),
+    /// Print the script that completes these commands in a shell
+    Completions { shell: Shell },
 }
 
 /// Runs the `tensorfold` command line on the process's arguments.
@@ -62,6 +77,7 @@ pub fn run() -> ExitCode {
     let flags = matches.subcommand().map_or(&matches, |(_, flags)| flags);
     let result = match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
         Command::Serve(serve) => serve.run(),
+        Command::Run(chat) => chat.run(flags),
         Command::Verify(verify) => verify.run(flags),
         Command::Bench(bench) => bench.run(flags),
         Command::Pull(pull) => pull.run(),
@@ -69,6 +85,8 @@ pub fn run() -> ExitCode {
         Command::Models(models) => models.run(),
         Command::Plan(plan) => plan.run(),
         Command::Cache(cache) => cache.run(),
+        Command::Update(update) => update.run(),
+        Command::Completions { shell } => print_completions(shell),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
@@ -77,6 +95,13 @@ pub fn run() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+fn print_completions(shell: Shell) -> Result<()> {
+    // The generator panics if it cannot write.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), env!("CARGO_PKG_NAME"), &mut script);
+    Ok(std::io::stdout().write_all(&script)?)
 }
 
 /// Fails if one of `A`'s flags was typed. They are all for the other kind of target, and would have no effect.

@@ -46,7 +46,8 @@ impl Plan {
         }
         self.model.device.seat = Seat { rank: Rank { index: 0, count: self.tp }, is_local: false };
         let (backend, described) = self.model.open()?;
-        let sizing = self.model.sizing(backend.as_ref(), &described);
+        let sight = self.model.vision.sight(&described)?;
+        let sizing = self.model.sizing(backend.as_ref(), &described, sight.as_ref());
         let (target, drafter) = (sizing.outline(None)?, self.model.drafts.outline(sizing)?);
         let (usual, on_host) = (Allowance::default(), backend.shares_host_memory());
         let cpu = (!on_host).then(|| Cpu::new(Cpu::default_threads(), Precision::Auto)).transpose()?;
@@ -84,9 +85,10 @@ impl Plan {
             ("Device", backend.device()),
             ("Weights", format!("{} ({})", size(weights), target.format_names()?)),
         ];
+        let tower = sight.as_ref().map(|sight| sight.bytes(backend.as_ref())).transpose()?;
         let beside = [
             ("Drafter", drafter.map_or("none".into(), |drafter| format!("{} ({})", size(drafts), drafter.name))),
-            ("Workspace", size(fixed - weights - drafts)),
+            ("Workspace", size(fixed - weights - drafts - tower.unwrap_or(0))),
             ("State", format!("{} a token, and {} a request", size(page / PAGE_SLOTS), size(sequence))),
         ];
         let Traffic { gathers, row_bytes, output_bytes } = target.program.traffic();
@@ -94,8 +96,9 @@ impl Plan {
             let (row, output) = (size(row_bytes), size(output_bytes));
             ("Traffic", format!("{gathers} gathers a pass; {row} a row to each other rank, and {output} more to draw"))
         });
+        let tower = tower.map(|bytes| ("Vision", format!("{}, with its own workspace", size(bytes))));
         let on_disk = target.on_disk()?.map(|words| ("On disk", words));
-        let lines = model.into_iter().chain(tables).chain(on_disk).chain(beside).chain(traffic);
+        let lines = model.into_iter().chain(tables).chain(on_disk).chain(tower).chain(beside).chain(traffic);
         let mut text: String = lines.map(|(label, value)| format!("{label:12}{value}\n")).collect();
         text += &format!("\n{}\n", table(&rows));
         text += "At once counts requests that each fill the context. Peak is with every page in use.\n";

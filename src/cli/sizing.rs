@@ -7,6 +7,7 @@ use super::compiled::Compiled;
 use super::device::DeviceArgs;
 use super::drafts::Prepared;
 use super::fetch::Described;
+use super::vision::Sight;
 use super::ways::Ways;
 use crate::backend::Backend;
 use crate::backend::allowance::host_memory;
@@ -23,6 +24,8 @@ pub struct Sizing<'a> {
     pub backend: &'a dyn Backend,
     pub described: &'a Described,
     pub device: &'a DeviceArgs,
+    /// Under `--vision`. Only rank 0 loads it.
+    pub sight: Option<&'a Sight>,
     pub context: Option<usize>,
     pub cache_bytes: Option<u64>,
     /// Whether the budget is for the host's memory, in which n-gram tables lie.
@@ -49,7 +52,8 @@ impl Sizing<'_> {
 
     /// What this rank loads of a whole model and its drafter.
     pub fn shares(&self, target: &Compiled, drafter: Option<&Prepared>) -> Result<(Compiled, Option<Prepared>)> {
-        Prepared::shares(target, drafter, self.backend, self.device.seat.rank)
+        let seeing = self.sight.map(|sight| target.with_pictures(&sight.tower.axes)).transpose()?;
+        Prepared::shares(seeing.as_ref().unwrap_or(target), drafter, self.backend, self.device.seat.rank)
     }
 
     pub fn budget(&self, target: &Compiled, drafter: Option<&Prepared>) -> Result<Budget> {
@@ -57,6 +61,8 @@ impl Sizing<'_> {
         let largest = target.capacity(self.backend, self.context.unwrap_or(self.window()?), 0, usize::MAX);
         let mut budget = target.budget(self.backend, largest)?;
         drafter.map(|drafter| drafter.charge(&mut budget, self.backend, largest)).transpose()?;
+        let sight = self.sight.filter(|_| self.device.seat.rank.index == 0);
+        budget.fixed += sight.map_or(Ok(0), |sight| sight.bytes(self.backend))?;
         if self.backend.shares_host_memory() {
             budget.free /= self.device.seat.neighbours();
         }
@@ -113,6 +119,7 @@ impl Sizing<'_> {
                 .then(|| "--kv-dtype int8".to_owned()),
             self.narrower_bits().last().map(|bits| format!("--quantize {bits}")),
             drafter.map(|_| "--drafter none".to_owned()),
+            self.sight.map(|_| "fewer --vision-image-tokens".to_owned()),
         ];
         let mut remedies = Vec::from_iter(gains.into_iter().flatten().filter(|_| largest > 0));
         let mut found = Ways::new(*self, drafter)?.within(free)?.map(|choice| choice.flags.join(" "));

@@ -13,7 +13,7 @@ pub const CACHE_PARTS: usize = 6;
 const SMALLEST_CONTEXT: usize = 512;
 
 /// In bytes, for the target and its drafter together.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Budget {
     pub free: usize,
     /// Weights and scratch.

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
+use anyhow::Result;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::disk::Restore;
 use super::guide::Guide;
-use super::{Counts, Event, Finish, Limits, Priority, Request, Summary, Turns};
+use super::{Counts, Event, Finish, Limits, Priority, Request, Shown, Summary, Turns};
 use crate::draft::{Ask, Trail, Tree};
-use crate::program::{Batch, Node, Outcome, Output, PAGE_SLOTS, PageId, Relocation, Residence, address};
+use crate::program::{Batch, Encoder, Node, Outcome, Output, PAGE_SLOTS, PageId, Relocation, Residence, address};
 use crate::sampling::{Flow, Logprobs, NotFinite, Sampling, Scoring, Steering, Tally};
 
 /// For a lane or a snapshot. Later ones are larger.
@@ -26,6 +27,9 @@ pub struct Lane {
     /// Prompt and reply.
     pub tokens: Vec<u32>,
     pub prompt_len: usize,
+    images: Vec<Shown>,
+    /// Set if it has any: its tokens, with their hashes over them.
+    keys: Option<Vec<u32>>,
     /// Tokens whose state is in `pages`. The last token never is: its row gives the next one.
     pub stored: usize,
     pub pages: Vec<PageId>,
@@ -86,8 +90,9 @@ pub struct Progress {
 
 impl Lane {
     pub fn new(request: Request, limits: Limits, events: UnboundedSender<Event>) -> Self {
-        let Request { prompt, turns, cache, max_tokens, sampling, draft, constraint, penalties, scoring, priority } =
-            request;
+        let Request { prompt, images, turns, cache, max_tokens, sampling, draft, constraint, penalties, .. } = request;
+        let (scoring, priority, mut keys) = (request.scoring, request.priority, None);
+        images.iter().for_each(|image| image.stamp(keys.get_or_insert_with(|| prompt.clone())));
         Self {
             id: next_id(),
             priority,
@@ -95,6 +100,8 @@ impl Lane {
             limit: prompt.len().saturating_add(max_tokens.max(1)).min(limits.context),
             tally: Tally::new(&penalties, &prompt).map(Arc::new),
             tokens: prompt,
+            images,
+            keys,
             stored: 0,
             pages: Vec::new(),
             home: 0,
@@ -117,6 +124,16 @@ impl Lane {
             first_pass: None,
             first_token: None,
         }
+    }
+
+    /// What its positions are known by in the cache and on disk.
+    pub fn keys(&self) -> &[u32] {
+        self.keys.as_ref().unwrap_or(&self.tokens)
+    }
+
+    /// The same, with its pages for the cache to change.
+    pub fn keys_and_pages(&mut self) -> (&[u32], &mut Vec<PageId>) {
+        (self.keys.as_ref().unwrap_or(&self.tokens), &mut self.pages)
     }
 
     /// Tokens that have yet to be rows.
@@ -252,6 +269,13 @@ impl Lane {
         window.first_draft = batch.recur(self.home, std::mem::take(&mut self.replay), window.chunk);
     }
 
+    /// After [`Self::join`]. An image is encoded when a pass first reaches it, and so never if it came from the cache.
+    pub fn show(&mut self, batch: &mut Batch, window: &Window, encoder: &mut dyn Encoder) -> Result<()> {
+        batch.show(self.images.iter().map(|image| image.picture).collect());
+        let positions = self.stored..self.stored + window.chunk;
+        self.images.iter_mut().try_for_each(|image| image.give((batch, window.first_row), positions.clone(), encoder))
+    }
+
     /// For the row that ends this path of drafts. None keeps it on the plain draw, as while reasoning is unmasked.
     fn steering(&self, drafts: Vec<u32>) -> Option<Steering> {
         let (mask, tally, scoring) = (self.guide.mask_after(&drafts), self.tally.clone(), self.scoring.clone());
@@ -314,6 +338,7 @@ impl Lane {
             Flow::Failed(fault) => return Err(fault),
         };
         self.tokens.push(token);
+        self.keys.iter_mut().for_each(|keys| keys.push(token));
         self.tally.iter_mut().for_each(|tally| Arc::make_mut(tally).record(token));
         progress.tokens.push(token);
         progress.logprobs.extend(logprobs);

@@ -36,14 +36,14 @@ impl Memory {
 
     /// Its last token is always computed, since that row gives the next.
     pub fn find(&self, lane: &Lane) -> Hit {
-        if self.shares(lane) { self.cache.find(&lane.tokens[..lane.tokens.len() - 1]) } else { Hit::default() }
+        if self.shares(lane) { self.cache.find(&lane.keys()[..lane.tokens.len() - 1]) } else { Hit::default() }
     }
 
     /// Gives a lane a home and pages for all of its tokens, which the caller has made room for, and starts it after
     /// the longest prefix that is kept.
     pub fn resume(&mut self, lane: &mut Lane) -> Result<()> {
         let Hit { len, pages, snapshot, seen } = self.find(lane);
-        self.cache.touch(&lane.tokens[..len]);
+        self.cache.touch(&lane.keys()[..len]);
         if let Some((drafting, snapshot)) = self.drafting.as_mut().zip(snapshot) {
             drafting.fork(snapshot.id, lane.id);
         }
@@ -90,7 +90,8 @@ impl Memory {
     /// After a chunk of its prompt: lets others use what a lane has stored, and takes a snapshot if it is at a mark.
     pub fn publish(&mut self, lane: &mut Lane) -> Result<()> {
         if self.shares(lane) {
-            self.cache.publish(&lane.tokens, lane.stored, &mut lane.pages);
+            let (stored, (keys, pages)) = (lane.stored, lane.keys_and_pages());
+            self.cache.publish(keys, stored, pages);
         }
         if lane.marks.remove(&lane.stored) {
             self.snapshot(lane, lane.stored)?;
@@ -105,9 +106,10 @@ impl Memory {
         // The home is free first, so that it can become the snapshot with no copy.
         self.cache.return_home(lane.home);
         if self.shares(lane) {
-            self.cache.publish(&lane.tokens, lane.stored, &mut lane.pages);
+            let (stored, (keys, pages)) = (lane.stored, lane.keys_and_pages());
+            self.cache.publish(keys, stored, pages);
             if self.cache.has_room_for(lane.tokens.len()) {
-                self.cache.touch(&lane.tokens[..lane.stored]);
+                self.cache.touch(&lane.keys()[..lane.stored]);
                 // Recurrent state has yet to take in the last round's drafts.
                 self.snapshot(lane, lane.stored - lane.replay.len())?;
             }
@@ -130,7 +132,7 @@ impl Memory {
         if self.shares(lane)
             && let Some(disk) = self.disk.as_mut().filter(|_| !is_slight)
         {
-            disk.save(lane.tokens[..self.cache.find(&lane.tokens[..end]).len].to_vec());
+            disk.save(lane.keys()[..self.cache.find(&lane.keys()[..end]).len].to_vec());
         }
     }
 
@@ -168,7 +170,7 @@ impl Memory {
 
     fn look_on_disk(&mut self, lane: &mut Lane) {
         let disk = self.disk.as_ref().filter(|_| self.shares(lane));
-        lane.restore = disk.and_then(|disk| disk.restore(&lane.tokens[..lane.tokens.len() - 1], lane.stored));
+        lane.restore = disk.and_then(|disk| disk.restore(&lane.keys()[..lane.tokens.len() - 1], lane.stored));
     }
 
     /// Recurrent state comes last, and until then the pages before it resume nothing.
@@ -188,7 +190,7 @@ impl Memory {
 
     fn snapshot(&mut self, lane: &Lane, position: usize) -> Result<()> {
         let id = next_id();
-        let Some(home) = self.cache.add_snapshot(&lane.tokens[..position], id, lane.is_anchor(position)) else {
+        let Some(home) = self.cache.add_snapshot(&lane.keys()[..position], id, lane.is_anchor(position)) else {
             return Ok(());
         };
         self.drafting.iter_mut().for_each(|drafting| drafting.fork(lane.id, id));

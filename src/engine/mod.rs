@@ -7,6 +7,7 @@ mod budget;
 mod cache;
 mod disk;
 mod guide;
+mod images;
 mod lane;
 mod memory;
 mod pacer;
@@ -29,12 +30,13 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 pub use budget::{Budget, CACHE_PARTS, Fit, Shortfall};
 pub use cache::Keeping;
 pub use disk::{SavedPrefixes, Settings as DiskSettings};
+pub use images::Shown;
 use lane::Lane;
 pub use request::{Counts, Event, Finish, Priority, Refusal, Request, Status, Summary, Turns};
 use scheduler::Scheduler;
 
 use crate::draft::Drafting;
-use crate::program::{PAGE_SLOTS, Runner};
+use crate::program::{Encoder, PAGE_SLOTS, Runner};
 
 /// Requests that may wait. Each holds its prompt.
 pub const MOST_WAITING: usize = 1024;
@@ -95,13 +97,20 @@ impl SharedStatus {
 }
 
 impl Engine {
-    /// Without `drafting`, the only drafts are what a grammar forces.
-    pub fn start(runner: Box<dyn Runner>, drafting: Option<Drafting>, limits: Limits, policy: Policy) -> Result<Self> {
+    /// Without `drafting`, the only drafts are what a grammar forces. Without an `encoder`, no request may have images.
+    pub fn start(
+        runner: Box<dyn Runner>,
+        drafting: Option<Drafting>,
+        encoder: Option<Box<dyn Encoder>>,
+        limits: Limits,
+        policy: Policy,
+    ) -> Result<Self> {
         let capacity = runner.capacity();
         let slots = capacity.slots.min(capacity.pages * PAGE_SLOTS);
         ensure!(slots >= limits.context, "a context of {} tokens does not fit in {slots} slots", limits.context);
         let status = SharedStatus::default();
-        let scheduler = Scheduler::new(runner, drafting, policy, status.clone())?;
+        let mut scheduler = Scheduler::new(runner, drafting, policy, status.clone())?;
+        scheduler.encoder = encoder;
         let (inbox, messages) = mpsc::channel();
         let pulse = Arc::<AtomicU64>::default();
         let (builder, beating) = (std::thread::Builder::new().name("engine".into()), pulse.clone());

@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
-use super::Limits;
+use super::{Limits, Shown};
 use crate::sampling::{Constraint, Logprobs, Penalties, Sampling, Scoring};
 
 pub struct Request {
     /// At least one token, and fewer than the context.
     pub prompt: Vec<u32>,
+    /// In order, and each after a token of the prompt and before another.
+    pub images: Vec<Shown>,
     pub turns: Turns,
     /// False computes the whole prompt, and keeps none of it.
     pub cache: bool,
@@ -75,6 +77,8 @@ pub enum Event {
         tokens: Vec<u32>,
         /// One for each token if the request has a `scoring`, and else none.
         logprobs: Vec<Logprobs>,
+        /// How many of the first tokens were drafts.
+        accepted: usize,
     },
     Done(Summary),
     Failed(String),
@@ -165,6 +169,8 @@ pub struct Status {
     pub prompt_tokens: u64,
     /// Of the prompts of requests that finished, those that came from the prefix cache.
     pub cached_tokens: u64,
+    /// And all of those prompts' tokens.
+    pub finished_prompt_tokens: u64,
     pub completion_tokens: u64,
     pub counts: Counts,
     pub prefill: Duration,

@@ -16,11 +16,13 @@ mod published;
 mod qwen3;
 mod qwen3_5;
 mod rope;
+pub mod vision;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use self::drafters::{Attached, Head};
-use crate::checkpoint::Config;
+use self::vision::Tower;
+use crate::checkpoint::{Config, ProcessorSettings};
 use crate::program::Program;
 
 pub struct Family {
@@ -29,36 +31,64 @@ pub struct Family {
     pub model_type: &'static str,
     build: fn(&Config, Tensors) -> Result<Model>,
     head: Option<Head>,
+    tower: Option<vision::Build>,
 }
 
 /// The shape of a checkpoint's tensor, if it has one of that name. It tells a family's layouts apart.
 pub type Tensors<'a> = &'a dyn Fn(&str) -> Option<Vec<usize>>;
 
 pub const FAMILIES: &[Family] = &[
-    Family { name: "Llama", model_type: "llama", build: llama::build, head: None },
-    Family { name: "Qwen3", model_type: "qwen3", build: qwen3::build, head: None },
-    Family { name: "Qwen3.5", model_type: "qwen3_5", build: qwen3_5::build, head: Some(drafters::mtp::HEAD) },
-    Family { name: "Qwen3.5 MoE", model_type: "qwen3_5_moe", build: qwen3_5::build, head: Some(drafters::mtp::HEAD) },
+    Family { name: "Llama", model_type: "llama", build: llama::build, head: None, tower: None },
+    Family { name: "Qwen3", model_type: "qwen3", build: qwen3::build, head: None, tower: None },
+    Family {
+        name: "Qwen3.5",
+        model_type: "qwen3_5",
+        build: qwen3_5::build,
+        head: Some(drafters::mtp::HEAD),
+        tower: Some(vision::QWEN),
+    },
+    Family {
+        name: "Qwen3.5 MoE",
+        model_type: "qwen3_5_moe",
+        build: qwen3_5::build,
+        head: Some(drafters::mtp::HEAD),
+        tower: Some(vision::QWEN),
+    },
     Family {
         name: "Nemotron-H",
         model_type: "nemotron_h",
         build: nemotron_h::build,
         head: Some(drafters::nemotron_mtp::HEAD),
+        tower: None,
     },
-    Family { name: "Gemma 4", model_type: "gemma4", build: gemma4::build, head: None },
-    Family { name: "Ternary Bonsai 2", model_type: "prism_hadamard_qwen35", build: bonsai::build, head: None },
+    Family { name: "Gemma 4", model_type: "gemma4", build: gemma4::build, head: None, tower: None },
+    Family {
+        name: "Ternary Bonsai 2",
+        model_type: "prism_hadamard_qwen35",
+        build: bonsai::build,
+        head: None,
+        tower: None,
+    },
     Family {
         name: "Qwen3.8 Flash Next",
         model_type: "qwen4_exp",
         build: flash_next::build,
         head: Some(drafters::flash_mtp::HEAD),
+        tower: Some(vision::QWEN),
     },
-    Family { name: "GLM-5.3", model_type: "glm5_next", build: glm::build, head: Some(drafters::glm_mtp::HEAD) },
+    Family {
+        name: "GLM-5.3",
+        model_type: "glm5_next",
+        build: glm::build,
+        head: Some(drafters::glm_mtp::HEAD),
+        tower: Some(vision::GLM),
+    },
     Family {
         name: "DeepSeek-V4",
         model_type: deepseek::MODEL_TYPE,
         build: deepseek::build,
         head: Some(drafters::deepseek::HEAD),
+        tower: None,
     },
 ];
 
@@ -98,6 +128,22 @@ impl Family {
     /// The same model, under the names and conventions of a checkpoint's own tensors.
     pub fn build_for(&self, config: &Config, tensors: Tensors) -> Result<Model> {
         (self.build)(config, tensors).with_context(|| format!("this {} config cannot be served", self.name))
+    }
+
+    /// Its vision tower. Like [`Self::build`], it needs no weights.
+    pub fn tower(&self, config: &Config, processor: ProcessorSettings, tensors: Tensors) -> Result<Tower> {
+        let Some(build) = self.tower else {
+            let seeing = Vec::from_iter(FAMILIES.iter().filter(|it| it.tower.is_some()).map(|it| it.name));
+            bail!("no images are read for {} models; they are for {}", self.name, seeing.join(", "))
+        };
+        let (tower, model) = (build(config, processor, tensors)?, self.build(config)?.program);
+        let (width, vocabulary) = (model.clone().with_pictures(&[]).given_width(), model.vocabulary());
+        ensure!(tower.program.vocabulary() == width, "the tower's out_hidden_size is not the model's {width}");
+        ensure!(
+            tower.markers.iter().all(|&id| (id as usize) < vocabulary),
+            "an image's tokens are past the vocabulary"
+        );
+        Ok(tower)
     }
 
     /// The MTP head among a checkpoint's own tensors, if there is one.

@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::iter::repeat;
 use std::path::Path;
+use std::sync::{Arc, Mutex};
 
 use safetensors::Dtype;
 use serde_json::{Map, Value, json};
@@ -12,7 +13,10 @@ use tempfile::TempDir;
 
 use super::Family;
 use super::drafters::{Attached, CodebookSpec, Kind};
-use crate::checkpoint::{Checkpoint, Format, Weights};
+use super::vision::{Running, Tower};
+use crate::backend::cpu::Cpu;
+use crate::backend::{Backend, Precision};
+use crate::checkpoint::{Checkpoint, Format, Matrix, Rearranged, Shape, Stored, Weights};
 use crate::program::{Op, Program, Source, TableSpec};
 
 const LISTS: &str = "../shared/checkpoints";
@@ -198,7 +202,31 @@ fn cross_off_drafter(unused: &mut BTreeSet<String>, drafter: &Attached, weights:
     unused.retain(|name| !name.contains("confidence_head"));
 }
 
-/// Every one of a checkpoint's `count` tensors is used by the model or its MTP head, or is the vision tower's. Returns
+/// Reads every tensor of a tower as its load would.
+fn cross_off_tower(unused: &mut BTreeSet<String>, family: &Family, checkpoint: &Checkpoint) {
+    struct Noting(Stored, Mutex<BTreeSet<String>>);
+    impl Weights for Noting {
+        fn format(&self, module: &str, _: Shape) -> anyhow::Result<Format> {
+            panic!("{module} has no arrangement")
+        }
+        fn matrix(&self, module: &str, _: Shape) -> anyhow::Result<Matrix<'_>> {
+            panic!("{module} has no arrangement")
+        }
+        fn vector(&self, name: &str, len: usize) -> anyhow::Result<Vec<f32>> {
+            self.1.lock().unwrap().insert(name.into());
+            self.0.vector(name, len)
+        }
+    }
+    let source = Arc::new(Noting(checkpoint.weights().unwrap(), Mutex::default()));
+    let tower = family.tower(&checkpoint.config, Default::default(), &|name| source.0.shape(name)).unwrap();
+    let weights = Rearranged { source: source.clone(), arrangements: tower.arrangements.clone() };
+    let program = tower.program.clone().compile(&weights).unwrap();
+    let runner = Cpu::new(1, Precision::Auto).unwrap().load(&program, &weights, Tower::capacity(1)).unwrap();
+    Running::new(tower, runner, &weights).unwrap();
+    source.1.lock().unwrap().iter().for_each(|name| assert!(unused.remove(name), "{name}"));
+}
+
+/// Every one of a checkpoint's `count` tensors is used by the model, its MTP head or its tower, if that is read. Returns
 /// the bytes that a row reads, those of a page, and those of a sequence's home.
 fn check_list(name: &str, count: usize) -> [usize; 3] {
     let offset =
@@ -221,8 +249,13 @@ fn check_list(name: &str, count: usize) -> [usize; 3] {
     }
     let program = model.program.compile(&weights).unwrap();
     cross_off(&mut unused, &program, &weights, offset);
-    let towers = ["visual.", "vision_tower.", "embed_vision."];
-    unused.retain(|name| !towers.iter().any(|tower| name.trim_start_matches("model.").starts_with(tower)));
+    // The NVFP4 release's config has a tower, and its weights have none.
+    if family.tower.is_some() && !unused.is_empty() {
+        cross_off_tower(&mut unused, family, &checkpoint);
+    } else {
+        let towers = ["vision_tower.", "embed_vision."];
+        unused.retain(|name| !towers.iter().any(|tower| name.trim_start_matches("model.").starts_with(tower)));
+    }
     assert_eq!(unused, BTreeSet::new());
     let families =
         [("nemotron", 18, 11), ("gemma", 18, 1), ("glm", 20, 154_820), ("deepseek", 20, 1), ("", 18, 248_044)];

@@ -71,10 +71,11 @@ impl Program {
         let (shape, rotated) = (self.matrices[matrix.0].shape(), BufferId(self.buffers.len()));
         self.buffers.push(Buffer { width: shape.inputs, role: Role::Activation });
         self.buffers[out.0].width = shape.outputs;
+        let to_f16 = false;
         Ok([
-            Op::Rotate(Rotation { input, signs: basis.inputs, block: BLOCK, inverse: false, out: rotated }),
+            Op::Rotate(Rotation { input, signs: basis.inputs, block: BLOCK, inverse: false, to_f16, out: rotated }),
             Op::Matmul { input: rotated, matrix, out },
-            Op::Rotate(Rotation { input: out, signs: basis.outputs, block: BLOCK, inverse: true, out }),
+            Op::Rotate(Rotation { input: out, signs: basis.outputs, block: BLOCK, inverse: true, to_f16, out }),
         ])
     }
 

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::Recurrence;
+use super::{Picture, Recurrence};
 use crate::sampling::{Sampling, Steering};
 
 pub const PAGE_SLOTS: usize = 64;
@@ -69,6 +69,8 @@ pub struct Row {
     pub horizon: u32,
     /// The entry of the shelf that a drafter's row reads.
     pub feed: u32,
+    /// Which of the batch's given rows it takes, if it is an image's.
+    pub given: Option<u32>,
     /// How many positions its token lies past its own, for a drafter that takes every step from one.
     pub lead: u32,
     /// Where the row stores its own state.
@@ -82,7 +84,7 @@ pub struct Row {
 }
 
 impl Row {
-    /// The position that turns its keys and queries.
+    /// Its position in its text.
     pub fn absolute(&self) -> u32 {
         self.origin + self.position
     }
@@ -113,6 +115,8 @@ pub struct Sequence {
     pub recurrence: Recurrence,
     /// The last few tokens before its rows, for a model with n-grams.
     pub preceding: Vec<u32>,
+    /// All of its own, in order.
+    pub pictures: Vec<Picture>,
 }
 
 /// Where a sequence's committed state is, between two passes.
@@ -132,6 +136,8 @@ pub struct Batch {
     pub context: bool,
     /// The entry of the shelf at which the pass's taps start.
     pub shelf_at: usize,
+    /// The values of the rows of images, one after another.
+    pub given: Vec<f32>,
 }
 
 impl Batch {
@@ -161,6 +167,7 @@ impl Batch {
                 origin,
                 horizon,
                 feed,
+                given: None,
                 lead: 0,
                 slot,
                 detour,
@@ -171,7 +178,8 @@ impl Batch {
         self.rows.extend(rows.drain(computed..));
         let pages = pages[..(committed + nodes.len()).div_ceil(PAGE_SLOTS)].to_vec();
         let recurrence = Recurrence { settled: self.rows.len() - first, ..Recurrence::default() };
-        self.sequences.push(Sequence { pages, rows: first..self.rows.len(), recurrence, preceding: Vec::new() });
+        let (preceding, pictures) = Default::default();
+        self.sequences.push(Sequence { pages, rows: first..self.rows.len(), recurrence, preceding, pictures });
     }
 
     /// How many slots come before a sequence's rows.

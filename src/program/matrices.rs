@@ -16,6 +16,9 @@ pub struct MatrixSpec {
     pub loan: Option<Loan>,
     /// Set for a matmul's in a rank's share, whose own shape no longer tells how the whole matrix is summed.
     pub slicing: Option<Slicing>,
+    /// Whether its inputs come from a rotation and its scales are f16, so that a device may multiply in f16. In bf16
+    /// the inputs would be rounded a second time, and ternary weights would not be exact.
+    pub f16_inputs: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -138,7 +141,7 @@ impl Part {
 
 impl MatrixSpec {
     pub fn new(parts: Vec<Part>) -> Self {
-        Self { parts, loan: None, slicing: None }
+        Self { parts, loan: None, slicing: None, f16_inputs: false }
     }
 
     /// Some runs of its outputs, over some of its inputs.

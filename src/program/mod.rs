@@ -17,6 +17,7 @@ mod op;
 mod paged;
 mod pages;
 mod passes;
+mod pictures;
 mod recurrence;
 pub mod reference;
 mod rotation;
@@ -44,6 +45,7 @@ pub use notes::{HeadNorm, Notes, NotesId, Pairs, Place, Pooling, Prepare, Turn};
 pub use op::{BufferId, Curve, Map, MatrixId, Norm, Op, Opening, RecurrentId, RopeId, Sight, StateId, VectorId, View};
 pub use paged::{KvState, KvType, Store};
 pub use pages::{PagePool, copy_slots};
+pub use pictures::{Axis, Bend, Encoder, Picture, Pixels, Spot, Sum};
 pub use recurrence::{DeltaShape, Recurrence, Recurrent, Rule, Step};
 pub use rotation::Rotation;
 pub use runner::{Capacity, Holding, Outcome, Runner};
@@ -84,7 +86,7 @@ pub struct Program {
     pub logits: BufferId,
     /// Set if the head's matmul leaves only this rank's part of them, in another.
     pub own_logits: Option<BufferId>,
-    /// Another projection of the head, which the host may read.
+    /// A projection of the head that the host may read. A tower's is its logits.
     pub readout: Option<BufferId>,
     /// Before compiling, where each layer's output can be tapped: after how many ops of the body, and in which buffer.
     pub layer_outputs: Vec<(usize, BufferId)>,
@@ -121,17 +123,20 @@ pub enum Role {
 pub struct Rope {
     pub frequencies: Vec<f32>,
     pub reach: usize,
+    /// What each of the first frequencies turns by. The rest turn by time.
+    pub axes: Vec<Axis>,
 }
 
 impl Rope {
     /// Turns the first dimensions of a head.
     pub fn leading(frequencies: Vec<f32>) -> Self {
-        Self { reach: frequencies.len(), frequencies }
+        Self { reach: frequencies.len(), frequencies, axes: Vec::new() }
     }
 
     /// The sine and cosine of each pair's angle. `libm` gives the same bits on every platform.
-    pub fn turns(&self, position: u32) -> impl Iterator<Item = (f32, f32)> {
-        self.frequencies.iter().map(move |frequency| libm::sincosf(position as f32 * frequency))
+    pub fn turns(&self, spot: Spot) -> impl Iterator<Item = (f32, f32)> {
+        let axes = self.axes.iter().chain(std::iter::repeat(&Axis::Time));
+        self.frequencies.iter().zip(axes).map(move |(rate, &axis)| libm::sincosf(spot[axis as usize] as f32 * rate))
     }
 }
 

@@ -1,6 +1,6 @@
 //! The closed set of ops. [`super::reference`] defines what each computes.
 
-use super::{Experts, Gather, Gating, NGram, Place, Pooling, Prepare, Rotation, Rule, Sandwich, Sparse, Streams};
+use super::{Experts, Gather, Gating, NGram, Place, Pooling, Prepare, Rotation, Rule, Sandwich, Sparse, Streams, Sum};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct BufferId(pub usize);
@@ -216,6 +216,18 @@ pub enum Op {
     Feed {
         out: BufferId,
     },
+    /// In each row that the host gives values, replaces a buffer with those from `offset` on.
+    Given {
+        offset: usize,
+        out: BufferId,
+    },
+    Sum(Sum),
+    /// Some rows of the pass side by side, as many as fill `out`, ending with the row's own. The first of a pass have
+    /// too few before them, and get values that mean nothing.
+    Join {
+        input: BufferId,
+        out: BufferId,
+    },
     /// A convolution over the row and those before it in its block, the row itself first. A channel's tap is its own
     /// in `base`, which holds them as `[stage][tap][channel]`, plus its group's in `dynamic`, as `[tap][group]`.
     Blend {
@@ -234,6 +246,7 @@ impl Op {
         match self {
             Self::RopeStore { .. } | Self::Attend { .. } | Self::Convolve { .. } | Self::Recur { .. } => true,
             Self::Feed { .. } | Self::Blend { .. } | Self::Pool(_) | Self::Sparse(_) | Self::NGram(_) => true,
+            Self::Given { .. } | Self::Join { .. } => true,
             Self::Prepare(op) => op.turn.is_some() || matches!(op.out, Place::Notes(..)),
             Self::Experts(op) => matches!(op.gating, Gating::Hashed { .. }),
             Self::Tap { every_row, .. } => *every_row,
@@ -247,8 +260,10 @@ impl Op {
             | Self::Map { buffer: only, .. }
             | Self::Tap { from: only, .. }
             | Self::Gather(Gather::Slices(only))
+            | Self::Given { out: only, .. }
             | Self::Feed { out: only } => (Vec::new(), vec![only]),
             Self::Matmul { input, out, .. }
+            | Self::Join { input, out }
             | Self::Gather(Gather::Columns { from: input, to: out, .. })
             | Self::Rotate(Rotation { input, out, .. }) => (Vec::new(), vec![input, out]),
             Self::AddNorm { stream: input, delta: view, out, .. }
@@ -273,6 +288,7 @@ impl Op {
             Self::Experts(Experts { input, scores, shared, shared_gate, out, .. }) => {
                 ([scores].into_iter().chain(shared).chain(shared_gate).collect(), vec![input, out])
             }
+            Self::Sum(Sum { input, delta, out, .. }) => ([input].into_iter().chain(delta).collect(), vec![out]),
             Self::Copy { from, to } => (vec![from, to], Vec::new()),
             Self::Prepare(op) => op.operands(),
             Self::Pool(_) => (Vec::new(), Vec::new()),

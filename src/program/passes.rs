@@ -20,6 +20,7 @@ impl Program {
         self = self.with_bases(weights)?;
         let (context, body) = (std::mem::take(&mut self.context), std::mem::take(&mut self.body));
         (self.context, self.body) = (self.join_projections(context, weights)?, self.join_projections(body, weights)?);
+        self.mark_f16_inputs(weights)?;
         Ok(self)
     }
 
@@ -111,8 +112,10 @@ impl Program {
         let mut shared: Vec<(Buffer, usize)> = Vec::new();
         let mut renamed: Vec<Option<BufferId>> = vec![None; self.buffers.len()];
         for kept in std::iter::once(&mut self.logits).chain(&mut self.readout).chain(&mut self.own_logits) {
-            shared.push((self.buffers[kept.0], usize::MAX));
-            *kept = *renamed[kept.0].insert(BufferId(shared.len() - 1));
+            *kept = *renamed[kept.0].get_or_insert_with(|| {
+                shared.push((self.buffers[kept.0], usize::MAX));
+                BufferId(shared.len() - 1)
+            });
         }
         for (step, buffers) in steps.into_iter().enumerate() {
             for id in buffers {

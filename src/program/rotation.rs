@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::{BufferId, Loan, Op, Program, Source, VectorId, VectorSpec};
-use crate::checkpoint::Weights;
+use crate::checkpoint::{Float, Format, Weights};
 
 /// Multiplies by the signs, and then each run of `block` values by the orthonormal Walsh-Hadamard matrix in
 /// Sylvester's order. It goes from an activation to another, which may be wider, as if the input ended in zeros. The
@@ -15,6 +15,8 @@ pub struct Rotation {
     pub signs: VectorId,
     pub block: usize,
     pub inverse: bool,
+    /// Whether all that reads it has [`f16_inputs`](super::MatrixSpec::f16_inputs).
+    pub to_f16: bool,
     pub out: BufferId,
 }
 
@@ -45,6 +47,29 @@ impl Program {
                     self.body.remove(at);
                     self.rename(at, own.out, earlier.out);
                 }
+            }
+        }
+        Ok(())
+    }
+
+    /// Marks the rotations that only narrow codes with f16 scales multiply, and those matrices.
+    pub(super) fn mark_f16_inputs(&mut self, weights: &dyn Weights) -> Result<()> {
+        for at in 0..self.body.len() {
+            let Op::Rotate(Rotation { out: rotated, inverse: false, .. }) = self.body[at] else { continue };
+            let (mut matrices, mut all_take_f16) = (Vec::new(), true);
+            for reader in self.body[at + 1..].iter().filter(|op| op.buffers().contains(&rotated)) {
+                match *reader {
+                    Op::Matmul { matrix, .. } if self.matrices[matrix.0].loan.is_none() => {
+                        let format = self.matrices[matrix.0].format(weights)?;
+                        all_take_f16 &= matches!(format, Format::Affine { bits: ..4, scales: Float::F16, .. });
+                        matrices.push(matrix);
+                    }
+                    _ => all_take_f16 = false,
+                }
+            }
+            matrices.into_iter().for_each(|matrix| self.matrices[matrix.0].f16_inputs = all_take_f16);
+            if let Op::Rotate(rotation) = &mut self.body[at] {
+                rotation.to_f16 = all_take_f16;
             }
         }
         Ok(())

@@ -11,6 +11,7 @@ use axum::http::header::{
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
+use axum::routing::get;
 use axum::{Json, Router};
 use serde_json::json;
 
@@ -19,7 +20,7 @@ use super::error::ApiError;
 use super::exchange::Exchange;
 use super::metrics::Metrics;
 use super::record::Record;
-use super::{Served, body};
+use super::{Served, body, dashboard};
 
 /// Under the wait at which the official SDKs stop believing it.
 const RETRY_SECONDS: HeaderValue = HeaderValue::from_static("5");
@@ -47,7 +48,8 @@ pub fn closed(access: Access) -> Router {
             refuse(request, ApiError::unavailable("model_loading", "the model is still loading")).await.into_response()
         }
     };
-    Gate { access, metrics: Arc::default(), served: None }.before(Router::new().fallback(loading))
+    Gate { access, metrics: Arc::default(), served: None }
+        .before(Router::new().route("/dashboard", get(dashboard::page)).fallback(loading))
 }
 
 impl Gate {
@@ -66,7 +68,8 @@ async fn pass(State(gate): State<Arc<Gate>>, mut request: Request, routes: Next)
         path.starts_with("/messages") || path.starts_with("/models") && headers.contains_key("anthropic-version");
     let is_preflight = request.method() == Method::OPTIONS && headers.contains_key(ACCESS_CONTROL_REQUEST_METHOD);
     let origin = gate.access.origins.allowed(headers).cloned();
-    let record = Arc::new(Record::new(route, exposure != Exposure::Everything || is_preflight, gate.metrics.clone()));
+    let is_routine = exposure != Exposure::Everything || is_preflight || path == "/stats";
+    let record = Arc::new(Record::new(route, is_routine, gate.metrics.clone()));
 
     let mut response = if is_preflight {
         gate.access.origins.check(headers).map(|()| preflight(headers)).into_response()
@@ -103,7 +106,7 @@ async fn pass(State(gate): State<Arc<Gate>>, mut request: Request, routes: Next)
 
 fn exposure(path: &str) -> Exposure {
     match path {
-        "/" | "/health" | "/api/hello" => Exposure::Liveness,
+        "/" | "/health" | "/api/hello" | "/dashboard" => Exposure::Liveness,
         "/metrics" => Exposure::Metrics,
         _ => Exposure::Everything,
     }

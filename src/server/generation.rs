@@ -24,6 +24,8 @@ pub enum Update {
     Piece(Piece),
     /// For a job with `scoring`: the tokens that begin in the text that comes next.
     Scores(Vec<Scored>),
+    /// For a job with `return_drafted`: whether the tokens behind the pieces that come next were drafts.
+    Drafted(bool),
     Done(Outcome),
 }
 
@@ -73,6 +75,7 @@ pub struct Generation {
     /// What the `tensorfold` block says of the request.
     report: Value,
     return_token_ids: bool,
+    return_drafted: bool,
     first_token: Option<Duration>,
     ending: Ending,
 }
@@ -88,6 +91,7 @@ impl Generation {
         let sampling = Sampling { seed: order.sampling.seed.wrapping_add(choice), ..order.sampling };
         let events = served.engine.submit(Request {
             prompt: order.prompt.clone(),
+            images: order.images.clone(),
             turns: order.turns.clone(),
             cache: order.cache,
             max_tokens: order.max_tokens,
@@ -118,6 +122,7 @@ impl Generation {
             backlog: Backlog::default(),
             report,
             return_token_ids: order.return_token_ids,
+            return_drafted: order.return_drafted,
             first_token: None,
             ending: Ending::Cancelled,
         })
@@ -132,7 +137,7 @@ impl Generation {
         Box::pin(stream::unfold(Some(self), |generation| async {
             let mut generation = generation?;
             let update = generation.next().await;
-            let goes_on = matches!(update, Ok(Update::Piece(_) | Update::Scores(_)));
+            let goes_on = !matches!(update, Ok(Update::Done(_)) | Err(_));
             Some((update, goes_on.then_some(generation)))
         }))
     }
@@ -149,7 +154,7 @@ impl Generation {
                         call.arguments += &more;
                     }
                 }
-                Update::Piece(Piece::CallEnd) => {}
+                Update::Piece(Piece::CallEnd) | Update::Drafted(_) => {}
                 Update::Scores(more) => scores.extend(more),
                 Update::Done(outcome) => return Ok(Whole { reasoning, text, calls, scores, outcome }),
             }
@@ -171,7 +176,17 @@ impl Generation {
                 event = self.events.recv() => event,
             };
             match event.unwrap_or_else(|| Event::Failed("the engine has stopped".into())) {
-                Event::Tokens { tokens, logprobs } => self.read(&tokens, logprobs),
+                Event::Tokens { tokens, mut logprobs, accepted } if self.return_drafted => {
+                    let ((drafts, own), later) =
+                        (tokens.split_at(accepted), logprobs.split_off(accepted.min(logprobs.len())));
+                    for (drafted, tokens, logprobs) in [(true, drafts, logprobs), (false, own, later)] {
+                        if !tokens.is_empty() {
+                            self.ready.push_back(Update::Drafted(drafted));
+                            self.read(tokens, logprobs);
+                        }
+                    }
+                }
+                Event::Tokens { tokens, logprobs, .. } => self.read(&tokens, logprobs),
                 Event::Done(summary) => {
                     let held = self.reader.finish(summary.finish == Finish::Length);
                     self.deliver(held);

@@ -17,13 +17,17 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct Intake {
-    bytes: Arc<Semaphore>,
+    bytes: Allowance,
     preparing: Arc<Semaphore>,
     /// How long a client may send nothing that it owes, or read nothing that it is sent.
     pub patience: Duration,
 }
 
-/// Bytes that count until it is dropped.
+/// So much of something, which requests take parts of.
+#[derive(Clone)]
+pub struct Allowance(Arc<Semaphore>);
+
+/// A part that counts until it is dropped.
 pub struct Held(OwnedSemaphorePermit);
 
 impl Default for Intake {
@@ -34,18 +38,16 @@ impl Default for Intake {
 
 impl Intake {
     pub fn new(bytes: usize, patience: Duration) -> Self {
-        let [bytes, preparing] = [bytes, MOST_PREPARING].map(|permits| Arc::new(Semaphore::new(permits)));
-        Self { bytes, preparing, patience }
+        Self { bytes: Allowance::new(bytes), preparing: Arc::new(Semaphore::new(MOST_PREPARING)), patience }
     }
 
-    /// It never waits: bodies that each held a part and waited for the rest would wait for ever.
     pub fn hold(&self, bytes: usize) -> Result<Held, ApiError> {
-        take(&self.bytes, bytes).map(Held)
+        self.bytes.hold(bytes)
     }
 
     #[cfg(test)]
     pub fn is_full(&self) -> bool {
-        self.bytes.available_permits() == 0
+        self.bytes.0.available_permits() == 0
     }
 
     /// Runs `work` on a thread that may block, in its turn. It keeps its place even if the client leaves meanwhile.
@@ -56,6 +58,17 @@ impl Intake {
         let place = self.preparing.clone().acquire_owned().await;
         let done = tokio::task::spawn_blocking(move || (work(), drop(place)).0);
         done.await.map_err(|_| ApiError::internal("preparing the request failed"))?
+    }
+}
+
+impl Allowance {
+    pub fn new(total: usize) -> Self {
+        Self(Arc::new(Semaphore::new(total)))
+    }
+
+    /// It never waits: requests that each held a part and waited for the rest would wait for ever.
+    pub fn hold(&self, part: usize) -> Result<Held, ApiError> {
+        take(&self.0, part).map(Held)
     }
 }
 

@@ -8,6 +8,7 @@ mod access;
 mod body;
 mod connection;
 mod content;
+mod dashboard;
 mod decisions;
 mod error;
 mod exchange;
@@ -31,6 +32,7 @@ mod tests;
 mod tokens;
 mod tools;
 mod unsupported;
+mod vision;
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -46,9 +48,11 @@ use crate::engine::Engine;
 use crate::sampling::Preferences;
 pub use access::{Access, Hosts, Keys, Origins};
 pub use connection::MOST_CONNECTIONS;
+pub use dashboard::Setup;
 use intake::Intake;
 use metrics::Metrics;
 pub use responses::{Store, archive};
+pub use vision::{Fetcher, Room, Vision};
 
 /// How long replies that were cut short get to say so.
 const LAST_WORDS: Duration = Duration::from_secs(1);
@@ -73,6 +77,9 @@ pub struct Served {
     pub seed_salt: i64,
     /// False turns drafting off for every request.
     pub drafts: bool,
+    /// Set if the model is shown images.
+    pub vision: Option<Vision>,
+    pub setup: Setup,
     pub access: Access,
     pub responses: Arc<Store>,
     /// How long replies in progress get to finish once the server is asked to stop.
@@ -106,6 +113,8 @@ impl Served {
             fingerprint,
             seed_salt: 0,
             drafts: true,
+            vision: None,
+            setup: Setup::default(),
             access: Access::default(),
             responses: Arc::default(),
             drain: Duration::ZERO,
@@ -159,6 +168,8 @@ fn router(served: Arc<Served>) -> Router {
         .route("/models", get(status::models))
         .route("/models/{*id}", get(status::model))
         .route("/metrics", get(metrics::scrape))
+        .route("/dashboard", get(dashboard::page))
+        .route("/stats", get(dashboard::stats))
         .route("/health", get(status::health))
         // Claude Code probes these with HEAD.
         .route("/", get(status::health))

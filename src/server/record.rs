@@ -17,7 +17,7 @@ pub struct Record {
     pub arrived: Instant,
     pub metrics: Arc<Metrics>,
     route: String,
-    /// A poll or a probe, which is worth a line only if it is refused.
+    /// A poll or a probe, which is worth a line only if it is refused, and not for coming early.
     routine: bool,
     facts: Mutex<Facts>,
 }
@@ -76,7 +76,7 @@ impl Record {
 impl Drop for Record {
     fn drop(&mut self) {
         let Facts { key, status, refusal, work } = &*self.facts();
-        if self.routine && refusal.is_empty() {
+        if self.routine && (refusal.is_empty() || *status == Some(StatusCode::SERVICE_UNAVAILABLE)) {
             return;
         }
         let failed = work.iter().find(|work| matches!(work.ending, Ending::Failed(_)));

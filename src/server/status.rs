@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use super::Served;
 use super::access::Caller;
 use super::error::ApiError;
+use crate::engine::Status;
 
 pub async fn models(State(served): State<Arc<Served>>) -> Json<Value> {
     let all: Vec<_> = served.ids().map(|id| describe(&served, id)).collect();
@@ -53,15 +54,18 @@ pub async fn health(
     Extension(caller): Extension<Caller>,
 ) -> (StatusCode, Json<Value>) {
     let status = served.engine.status();
-    let (code, word) = match status.fault {
-        None => (StatusCode::OK, "ok"),
-        Some(_) => (StatusCode::SERVICE_UNAVAILABLE, "stopped"),
-    };
-    if matches!(caller, Caller::Stranger) {
-        return (code, Json(json!({"status": word})));
-    }
+    let code = if status.fault.is_none() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+    let is_stranger = matches!(caller, Caller::Stranger);
+    (code, Json(if is_stranger { json!({"status": word(&status)}) } else { report(&served, &status) }))
+}
+
+fn word(status: &Status) -> &'static str {
+    if status.fault.is_none() { "ok" } else { "stopped" }
+}
+
+pub fn report(served: &Served, status: &Status) -> Value {
     let mut health = json!({
-        "status": word,
+        "status": word(status),
         "model": served.name,
         "model_ids": served.ids().collect::<Vec<_>>(),
         "system_fingerprint": served.fingerprint,
@@ -79,8 +83,8 @@ pub async fn health(
         "drafted_total": status.counts.drafted,
         "accepted_total": status.counts.accepted,
     });
-    if let Some(fault) = status.fault {
-        health["fault"] = fault.into();
+    if let Some(fault) = &status.fault {
+        health["fault"] = fault.as_str().into();
     }
-    (code, Json(health))
+    health
 }

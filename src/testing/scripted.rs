@@ -148,5 +148,5 @@ pub fn scripted_engine(
     };
     let drafting = Drafting::new(Costs::new(vec![(1, 1.0), (64, 1.5)]), None);
     let model = Scripted::new(capacity, script).with_vocabulary(vocabulary);
-    Engine::start(Box::new(model), Some(drafting), Limits { context, vocabulary }, Policy::default()).unwrap()
+    Engine::start(Box::new(model), Some(drafting), None, Limits { context, vocabulary }, Policy::default()).unwrap()
 }

@@ -50,6 +50,7 @@ pub struct State {
     pub mains: HashMap<&'static str, usize>,
     pub faults: HashMap<&'static str, VecDeque<Fault>>,
     pub gated: bool,
+    pub lists_only_main: bool,
     /// Fields that replace the true ones in a file's entry in the list.
     pub listed: HashMap<&'static str, Value>,
     pub log: Vec<Request>,
@@ -150,6 +151,7 @@ impl State {
                     None => reply(404, "x-error-code: RevisionNotFound\r\n", ""),
                 }
             }
+            ["api", "models", _, _, "tree", commit] if self.lists_only_main && commit != "main" => reply(404, "", ""),
             ["api", "models", _, _, "tree", commit] => self.list(commit, page.parse().unwrap(), port),
             [_, _, "resolve", ..] if self.gated && !request.authorised => reply(401, "x-error-code: GatedRepo\r\n", ""),
             // The CDN is this server under another name, and takes two hops.

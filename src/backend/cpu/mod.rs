@@ -100,7 +100,9 @@ impl Backend for Cpu {
     fn scratch_bytes(&self, program: &Program, capacity: Capacity) -> usize {
         let widths = program.buffers.iter().map(|buffer| buffer.width);
         let logits = program.vocabulary() + program.own_logits.map_or(0, |own| program.buffers[own.0].width);
-        let per_row = widths.sum::<usize>() - logits;
+        let inputs = program.matrices.iter().map(|matrix| matrix.shape().inputs);
+        // A matmul encodes its input, in up to two terms.
+        let per_row = widths.sum::<usize>() - logits + 2 * inputs.max().unwrap_or(0);
         let scores = self.pool.threads() * lanes::MOST_ROWS * capacity.slots;
         let kept: usize = program.recurrents.iter().map(|&kind| recurrent::kept_width(kind)).sum();
         let shelf = program.shelf_width() * capacity.shelf_entries();
@@ -118,8 +120,7 @@ impl Backend for Cpu {
             Source::InputScales(parts) => Some(matmul::decoded_bytes(vector.len / parts.len())),
             _ => None,
         });
-        // Encoded rows take no more than a second copy of the widest buffer.
-        4 * (shelf + 2 * per_row * capacity.rows + (logits + kept) * capacity.outputs + scores)
+        4 * (shelf + per_row * capacity.rows + (logits + kept) * capacity.outputs + scores)
             + seats.max().unwrap_or(0) * capacity.rows
             + waves.max().unwrap_or(0)
             + recent

@@ -7,7 +7,7 @@ use super::rowwise::{self, LANES};
 use super::runner::{Machine, Pass};
 use super::state::{NotesLayer, Pages};
 use super::weights::Packed;
-use crate::program::{Batch, HeadNorm, NotesId, Place, Pooling, Prepare, Program, Turn};
+use crate::program::{Batch, HeadNorm, NotesId, Place, Pooling, Prepare, Program, Spot, Turn};
 use crate::sampling::math::exp;
 
 /// For each layer of pools, those that each row of the pass has computed, as `[row][pool][value]`.
@@ -76,7 +76,7 @@ impl Machine {
         let fill = |input: &[f32], row: usize, out: &mut [f32]| {
             out.copy_from_slice(input);
             // In the head, where nothing turns, rows are not the batch's.
-            let turn = op.turn.map(|turn| (turn, batch.rows[row].absolute()));
+            let turn = op.turn.map(|turn| (turn, batch.spot(row, batch.rows[row].position as usize)));
             finish(cpu.isa, (program, weights), out, op.head_dim, op.norm, turn);
         };
         match op.out {
@@ -116,7 +116,7 @@ impl Machine {
                 #[inline(always)]
                 || weigh(&members, &mut values),
             );
-            let turn = op.turn.map(|turn| (turn, own.origin + (pool * shape.group) as u32));
+            let turn = op.turn.map(|turn| (turn, batch.spot(row, pool * shape.group)));
             finish(cpu.isa, (program, weights), &mut values, shape.width, op.norm.map(HeadNorm::from), turn);
             out.iter_mut().zip(values).for_each(|(out, value)| *out = to_bf16(value));
         });
@@ -167,14 +167,14 @@ fn weigh(members: &[Member], out: &mut [f32]) {
     }
 }
 
-/// Normalises each head and then turns it, as at a position, where asked.
+/// Normalises each head and then turns it, as at a spot, where asked.
 fn finish(
     isa: Isa,
     (program, weights): (&Program, &Packed),
     heads: &mut [f32],
     head_dim: usize,
     norm: Option<HeadNorm>,
-    turn: Option<(Turn, u32)>,
+    turn: Option<(Turn, Spot)>,
 ) {
     if let Some(HeadNorm { gain, bias, epsilon }) = norm {
         let [gain, bias] = [gain, bias].map(|vector| vector.map_or(&[][..], |vector| weights.vector(vector)));
@@ -189,9 +189,9 @@ fn finish(
             rowwise::add(head, bias);
         }
     }
-    let Some((Turn { rope, pairs }, position)) = turn else { return };
+    let Some((Turn { rope, pairs }, spot)) = turn else { return };
     let rope = &program.ropes[rope.0];
-    for (pair, (sin, cos)) in rope.turns(position).enumerate() {
+    for (pair, (sin, cos)) in rope.turns(spot).enumerate() {
         let [a, b] = pairs.of(pair, rope.frequencies.len(), rope.reach, head_dim);
         for head in heads.chunks_mut(head_dim) {
             (head[a], head[b]) = (head[a] * cos - head[b] * sin, head[b] * cos + head[a] * sin);

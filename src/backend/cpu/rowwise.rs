@@ -2,7 +2,7 @@
 //! lanes and adds them in one fixed tree, whatever the processor's width.
 
 use super::lanes::Isa;
-use crate::program::{Curve, Map, Rotation};
+use crate::program::{Bend, Curve, Map, Rotation};
 use crate::sampling::math::{exp, ln};
 
 pub const LANES: usize = 16;
@@ -67,6 +67,29 @@ pub fn dot(isa: Isa, a: &[f32], b: &[f32]) -> f32 {
 /// What a norm multiplies by.
 pub fn inverse_rms(isa: Isa, x: &[f32], epsilon: f32) -> f32 {
     1.0 / (dot(isa, x, x) / x.len() as f32 + epsilon).sqrt()
+}
+
+pub fn bend(isa: Isa, bend: Bend, values: &mut [f32]) {
+    let Curve { linear, cubic, .. } = Curve::GELU;
+    isa.compile(
+        #[inline(always)]
+        || match bend {
+            Bend::None => {}
+            Bend::TanhGelu => values.iter_mut().for_each(|x| *x *= sigmoid(*x * cubic.mul_add(*x * *x, linear))),
+            Bend::Gelu => values.iter_mut().for_each(|x| *x *= normal_chance(*x)),
+        },
+    );
+}
+
+/// That a standard normal value is under `x`, within 1e-7, by formula 26.2.17 of Abramowitz and Stegun.
+#[inline(always)]
+fn normal_chance(x: f32) -> f32 {
+    let t = 1.0 / 0.231_641_9f32.mul_add(x.abs(), 1.0);
+    let series = [-1.821_256, 1.781_477_9, -0.356_563_8, 0.319_381_53]
+        .iter()
+        .fold(1.330_274_4, |sum, &term| t.mul_add(sum, term));
+    let tail = 0.398_942_3 * exp(-0.5 * x * x) * series * t;
+    if x < 0.0 { tail } else { 1.0 - tail }
 }
 
 /// The indices of the `count` highest values, in their order. Ties go to the lower index, and a NaN comes first.

@@ -104,9 +104,10 @@ impl Runner for CpuRunner {
 
     fn run(&mut self, batch: &Batch) -> Result<Vec<Outcome>> {
         let (program, machine) = (&self.program, &mut self.machine);
+        let spots =
+            Vec::from_iter(batch.rows.iter().enumerate().map(|(at, row)| batch.spot(at, row.position as usize)));
         let ropes = program.ropes.iter();
-        machine.turns =
-            ropes.map(|rope| batch.rows.iter().flat_map(|row| rope.turns(row.absolute())).collect()).collect();
+        machine.turns = ropes.map(|rope| spots.iter().flat_map(|&spot| rope.turns(spot)).collect()).collect();
         machine.states.begin(batch);
         let Paged { pages, windows } = &mut *lock(&self.paged);
         let placed = windows.as_mut().map(|windows| windows.enter(program, batch)).transpose()?;
@@ -325,6 +326,25 @@ impl Machine {
                     out[input.len()..].fill(0.0);
                 }
                 rowwise::change_basis(cpu.isa, out, weights.vector(op.signs), op.block, op.inverse);
+            }),
+            Op::Given { offset, out } => {
+                let width = program.given_width();
+                buffers.write_rows(cpu, out, rows, |_, row, out| {
+                    if let Some(entry) = batch.rows[row].given {
+                        out.copy_from_slice(&batch.given[entry as usize * width + offset..][..out.len()]);
+                    }
+                });
+            }
+            Op::Sum(op) => buffers.write_rows(cpu, op.out, rows, |read, row, out| {
+                (op.input.buffer != op.out).then(|| out.copy_from_slice(read.view(op.input, row)));
+                op.delta.inspect(|&delta| rowwise::add(out, read.view(delta, row)));
+                op.bias.inspect(|&bias| rowwise::add(out, weights.vector(bias)));
+                rowwise::bend(cpu.isa, op.bend, out);
+            }),
+            Op::Join { input, out } => buffers.write_rows(cpu, out, rows, |read, row, out| {
+                for (back, out) in out.chunks_mut(program.buffers[input.0].width).rev().enumerate() {
+                    out.copy_from_slice(read.row(input, row.saturating_sub(back)));
+                }
             }),
             Op::Gather(Gather::Columns { from, to, ref bounds }) => {
                 let parts = cpu.gather(buffers.rows(from, rows))?;

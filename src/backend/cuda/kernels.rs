@@ -16,9 +16,10 @@ pub const TILE_ROWS: [usize; 5] = [8, 16, 32, 64, 128];
 pub const ROUTED_ROWS: [usize; 2] = [8, 64];
 /// The modules that come before those of the formats.
 const SHARED_MODULES: usize = 2;
-/// And the three after them, counted from the end.
-const PACKED: usize = 3;
-const BRAIDED: usize = 2;
+/// And the four after them, counted from the end.
+const PACKED: usize = 4;
+const BRAIDED: usize = 3;
+const FLOAT16_INPUTS: usize = 2;
 const FLOAT8_INPUTS: usize = 1;
 
 /// The two sets give the same bits, but for FP8 activations.
@@ -35,7 +36,7 @@ macro_rules! ptx {
         ptx!($architecture, $with_fp8: "portable", "attention", "matmul_bf16", "matmul_f16", "matmul_f32", "matmul_affine4",
             "matmul_affine8", "matmul_affine4wide", "matmul_affine8wide", "matmul_planes4", "matmul_planes8",
             "matmul_planes4wide", "matmul_planes8wide", "matmul_float4", "matmul_float8",
-            "matmul_trellishalves", "matmul_trellisbytes", "packed", "braided")
+            "matmul_trellishalves", "matmul_trellisbytes", "packed", "braided", "float16_inputs")
     };
     ($architecture:literal, $with_fp8:literal: $($module:literal),*) => {
         &[
@@ -47,7 +48,7 @@ macro_rules! ptx {
 
 impl KernelSet {
     /// The portable kernels, attention, a module for each [`Unpacker`] in its order, that for packed keys and values,
-    /// that of [`BraidedKernels`], and that of [`Float8Kernels`].
+    /// that of [`BraidedKernels`], and the [`InputKernels`] for f16 and for FP8.
     pub fn modules(self) -> &'static [&'static str] {
         match self {
             Self::Base => ptx!("sm_80", "sm_89"),
@@ -61,7 +62,8 @@ pub struct Kernels {
     bf16: PagedKernels<Function>,
     packed: OnceLock<PagedKernels<Function>>,
     braided: OnceLock<BraidedKernels<Function>>,
-    float8: OnceLock<Float8Kernels>,
+    float16: OnceLock<InputKernels>,
+    float8: OnceLock<InputKernels>,
     formats: Vec<OnceLock<FormatKernels>>,
     set: KernelSet,
     shared_bytes: usize,
@@ -73,13 +75,19 @@ struct FormatKernels {
     routed: Vec<Function>,
 }
 
-/// For FP8 weights with FP8 activations.
-pub struct Float8Kernels {
-    pub narrow_inputs: Function,
+/// For activations that are not bf16.
+pub struct InputKernels {
+    /// Writes them.
+    pub convert: Function,
     matmul: Vec<Function>,
 }
 
-impl Float8Kernels {
+impl InputKernels {
+    fn of(module: &Arc<Module>, convert: &str, shared_bytes: usize) -> Result<Self> {
+        let matmul = sizes("matmul", &TILE_ROWS, |name| module.function(name, shared_bytes))?;
+        Ok(Self { convert: module.function(convert, 0)?, matmul })
+    }
+
     pub fn matmul(&self, tile_rows: usize) -> &Function {
         &self.matmul[tile_index(tile_rows)]
     }
@@ -115,6 +123,7 @@ impl Kernels {
             bf16: paged(portable, attention, shared_bytes)?,
             packed: OnceLock::new(),
             braided: OnceLock::new(),
+            float16: OnceLock::new(),
             float8: OnceLock::new(),
             formats: formats.chain(rare.iter().map(|_| Ok(OnceLock::new()))).collect::<Result<_>>()?,
             set,
@@ -140,11 +149,14 @@ impl Kernels {
         })
     }
 
+    pub fn add_float16(&self, context: &Arc<Context>) -> Result<bool> {
+        let find = |module: &_| InputKernels::of(module, "rotate_to_float16", self.shared_bytes);
+        self.add_module(context, self.set.modules().len() - FLOAT16_INPUTS, &self.float16, find)
+    }
+
     pub fn add_float8(&self, context: &Arc<Context>) -> Result<bool> {
-        self.add_module(context, self.set.modules().len() - FLOAT8_INPUTS, &self.float8, |module| {
-            let matmul = sizes("matmul", &TILE_ROWS, |name| module.function(name, self.shared_bytes))?;
-            Ok(Float8Kernels { narrow_inputs: module.function("narrow_inputs", 0)?, matmul })
-        })
+        let find = |module: &_| InputKernels::of(module, "narrow_inputs", self.shared_bytes);
+        self.add_module(context, self.set.modules().len() - FLOAT8_INPUTS, &self.float8, find)
     }
 
     fn add_module<T>(
@@ -161,7 +173,11 @@ impl Kernels {
         self.braided.get().expect("a runner adds them when it loads")
     }
 
-    pub fn float8(&self) -> &Float8Kernels {
+    pub fn float16(&self) -> &InputKernels {
+        self.float16.get().expect("a runner adds them when it loads")
+    }
+
+    pub fn float8(&self) -> &InputKernels {
         self.float8.get().expect("a runner adds them when it loads")
     }
 
@@ -198,13 +214,14 @@ mod tests {
             "add_norm" => size_of::<args::AddNorm>(),
             "sandwich" => size_of::<args::Sandwich>(),
             "map_values" => size_of::<args::Map>(),
+            "sum_values" => size_of::<args::Sum>(),
             "glu" | "square_relu" => size_of::<args::Glu>(),
             "rope_store" | "rope_store_wide" => size_of::<args::RopeStore>(),
             "merge_attention" => size_of::<args::Merge>(),
             "convolve" | "settle_history" => size_of::<args::Convolve>(),
             "delta_rule_" | "kimi_" | "mamba_" => size_of::<args::Delta>(),
             "gated_norm" | "group_norm" => size_of::<args::GatedNorm>(),
-            "rotate_runs" => size_of::<args::Rotate>(),
+            "rotate_runs" | "rotate_to_float" => size_of::<args::Rotate>(),
             "activate_seats" => size_of::<args::Activate>(),
             "route" | "route_by_token" => size_of::<args::Route>(),
             "seat_pairs" => size_of::<args::Seat>(),

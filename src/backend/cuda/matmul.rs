@@ -51,9 +51,10 @@ pub fn multiply(launcher: &Launcher<Cuda>, work: &Multiplication) -> Result<usiz
             let scale = if let InputScale::Static(scale) = scale { scale } else { 0.0 };
             let args = args::Narrow { rows: launcher.row_count(), from: work.input, to: narrowed, row_scales, scale };
             let each_pair = Grid { rows: launcher.rows.div_ceil(2), ..launcher.each_row(1, NARROW_THREADS) };
-            launcher.stream.launch(&kernels.float8().narrow_inputs, each_pair, args)?;
+            launcher.stream.launch(&kernels.float8().convert, each_pair, args)?;
             (narrowed, kernels.float8().matmul(tiling.tile_rows))
         }
+        None if work.f16_inputs => (work.input, kernels.float16().matmul(tiling.tile_rows)),
         None => (work.input, kernels.matmul(Unpacker::of(packed.layout.format), tiling.tile_rows)),
     };
     let args = args::Matmul {

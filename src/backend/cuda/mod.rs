@@ -171,6 +171,10 @@ impl Gpu for Cuda {
             self.kernels.add_float8(&self.context)?;
             self.prepare_ops("FP8 activations", || self_check::run_fp8_inputs(self))?;
         }
+        if program.matrices.iter().any(|matrix| matrix.f16_inputs) {
+            self.kernels.add_float16(&self.context)?;
+            self.prepare_ops("f16 activations", || self_check::run_f16_inputs(self))?;
+        }
         if program.ops().any(|op| matches!(op, Op::Experts(_) | Op::Grouped { .. })) {
             formats.iter().try_for_each(|&format| self.prepare_experts(format))?;
         }
@@ -185,6 +189,9 @@ impl Gpu for Cuda {
         if BraidedKernels::<Function>::are_needed_by(program) {
             self.kernels.add_braided(&self.context)?;
             self.prepare_ops("several streams and sparse attention", || self_check::run_braided(self))?;
+        }
+        if program.ops().any(|op| matches!(op, Op::Given { .. })) {
+            self.prepare_ops("images", || super::check::check_tower(self, gpu::checks::TOLERANCE))?;
         }
         Ok(())
     }
@@ -207,6 +214,10 @@ impl Gpu for Cuda {
 
     fn braided(&self) -> &BraidedKernels<Function> {
         self.kernels.braided()
+    }
+
+    fn rotation(&self, to_f16: bool) -> &Function {
+        if to_f16 { &self.kernels.float16().convert } else { &self.kernels.portable.rotate_runs }
     }
 
     fn breadth(&self, head_dim: usize) -> Breadth {
@@ -261,6 +272,10 @@ impl Backend for Cuda {
         let (major, minor) = self.properties.capability;
         let inputs = if self.fp8_inputs { format!("fp8-{:?}", self.set) } else { "bf16".into() };
         format!("cuda-sm{major}{minor}-{inputs}-v{ARITHMETIC_VERSION}")
+    }
+
+    fn takes_f16_inputs(&self) -> bool {
+        true
     }
 
     fn free_memory(&self) -> Result<usize> {

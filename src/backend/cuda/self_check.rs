@@ -88,6 +88,14 @@ pub fn run_fp8_inputs(cuda: &Cuda) -> Result<()> {
         .try_for_each(|mini| check(cuda, Probe::small(Format::Minifloat(mini))))
 }
 
+/// Runs both widths of code.
+pub fn run_f16_inputs(cuda: &Cuda) -> Result<()> {
+    [(2, 128), (3, 32)].into_iter().try_for_each(|(bits, group)| {
+        let format = Format::Affine { bits, group, scales: Float::F16 };
+        check(cuda, Probe { width: 512, rotation: Some(512), ..Probe::small(format) })
+    })
+}
+
 pub fn run_braided(cuda: &Cuda) -> Result<()> {
     braided_probes()
         .into_iter()

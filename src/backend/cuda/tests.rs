@@ -103,6 +103,16 @@ fn exl3_is_accurate_and_has_the_same_bits_in_any_company() {
     on_both_sets(every_trellis(), |cuda, probe| check_storage(cuda, probe, TOLERANCE));
 }
 
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn f16_inputs_are_accurate_and_have_the_same_bits_in_any_company() {
+    let probe = |(bits, group)| {
+        let format = Format::Affine { bits, group, scales: crate::checkpoint::Float::F16 };
+        Probe { width: 1024, rotation: Some(1024), ..Probe::small(format) }
+    };
+    on_both_sets([(2, 128), (3, 64)].map(probe), |cuda, probe| check_storage(cuda, probe, TOLERANCE));
+}
+
 /// The tests of every format have these too, at sizes that take far longer.
 #[test]
 #[ignore = "needs an NVIDIA GPU"]

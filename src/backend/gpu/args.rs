@@ -28,7 +28,8 @@ shared! {
     Pass: Pod { rows: u32, outputs: u32, spans: u32, requests_at: u32, spans_at: u32, tables_at: u32, shelf_at: u32 }
     Row: Pod {
         token: u32, position: u32, origin: u32, horizon: u32, previous: u32, feed: u32, address: u32,
-        first_partial: u32, partials: u32, pages: u32, detour: u32, direct: u32,
+        first_partial: u32, partials: u32, pages: u32, detour: u32, direct: u32, given: u32, pictures: u32,
+        picture_count: u32,
     }
     Request: Pod {
         row: u32, count: u32, top_k: u32, nucleus: u32, divisor: f32, floor: f32,
@@ -60,7 +61,7 @@ shared! {
     Glu { rows: Address, gate: Projection, up: Projection, out: Activation, curve: Curve }
     RopeStore {
         pass: Address, query: Projection, key: Projection, value: Projection, query_gain: Address, key_gain: Address,
-        turns: Address, out: Address, state: State, query_epsilon: f32, key_epsilon: f32, value_epsilon: f32,
+        turns: Turns, out: Address, state: State, query_epsilon: f32, key_epsilon: f32, value_epsilon: f32,
         pairs: u32, reach: u32,
     }
     Merge {
@@ -85,7 +86,15 @@ shared! {
         by_sigmoid: u32,
     }
     Columns { wide: Projection, narrow: Activation, offset: u32 }
-    CopyColumns { pass: Address, rows: Address, from: Columns, to: Columns, width: u32, from_shelf: u32, to_shelf: u32 }
+    CopyColumns {
+        pass: Address, rows: Address, from: Columns, to: Columns, width: u32, from_shelf: u32, to_shelf: u32,
+        from_given: u32, back: u32,
+    }
+    Sum {
+        rows: Address, input: Columns, out: Columns, delta: Projection, bias: Address, tanh_gelu: Curve, width: u32,
+        bend: u32,
+    }
+    Turns { table: Address, by_row: u64, by_column: u64 }
     Blend {
         pass: Address, input: Columns, out: Columns, dynamic: Projection, base: Address, width: u32, taps: u32,
         group: u32,
@@ -136,7 +145,7 @@ shared! {
 // Those of kernels/cuda/braided.cu
 shared! {
     Notes { values: Address, width: u32, slice: u32, group: u32, most_recent: u32, annex: u32 }
-    Finish { gain: Address, bias: Address, turns: Address, epsilon: f32, dim: u32, pairs: u32, reach: u32, pairing: u32 }
+    Finish { gain: Address, bias: Address, turns: Turns, epsilon: f32, dim: u32, pairs: u32, reach: u32, pairing: u32 }
     Prepare { pass: Address, rows: Address, input: Columns, out: Columns, finish: Finish, to_notes: u32, are_keys: u32 }
     Pool { raw_pass: Address, pass: Address, raw: Notes, pools: Notes, biases: Address, finish: Finish, overlaps: u32 }
     ListKeys {

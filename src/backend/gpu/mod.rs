@@ -87,6 +87,11 @@ pub trait Gpu: Backend + Clone + 'static {
 
     fn braided(&self) -> &BraidedKernels<Self::Kernel>;
 
+    /// The kernel for a rotation, which leaves what this GPU's matmul then takes.
+    fn rotation(&self, _to_f16: bool) -> &Self::Kernel {
+        &self.portable().rotate_runs
+    }
+
     fn breadth(&self, head_dim: usize) -> Breadth;
 
     fn attention_grid(geometry: Geometry, spans: usize) -> Grid;

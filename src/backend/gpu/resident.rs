@@ -79,6 +79,8 @@ pub struct Resident<S: Stream> {
     pub scores: S::Memory,
     /// Each row's embeddings, in f32.
     pub ngrams: S::Memory,
+    /// The values of the rows of images.
+    pub given: S::Memory,
     pub maxima: S::Memory,
     pub workspace: S::Memory,
     /// Where ranks gather columns, and experts' results.
@@ -131,7 +133,7 @@ impl<S: Stream> Resident<S> {
             (0..program.buffers.len()).map(|id| stream.filled(buffer_bytes(program, BufferId(id), capacity), 0));
 
         let recurrents = program.recurrents.iter().map(|&kind| Layer::new(stream, kind, capacity));
-        let [plan, maxima, scores, ngrams] = work_bytes(program, capacity).map(|bytes| stream.filled(bytes, 0));
+        let [plan, maxima, scores, ngrams, given] = work_bytes(program, capacity).map(|bytes| stream.filled(bytes, 0));
         let [over_keys, over_pools] = partial_bytes(&kinds, capacity);
         let partials = stream.scratch(over_keys + over_pools, target.map(|target| &target.partials))?;
         let passes = encoders(program, capacity, &kinds).map(|it| Ok((it, stream.filled(4 * it.device_words(), 0)?)));
@@ -160,6 +162,7 @@ impl<S: Stream> Resident<S> {
             later_partials: over_keys,
             scores: scores?,
             ngrams: ngrams?,
+            given: given?,
             maxima: maxima?,
             parcels: stream.filled(parcels::bytes(program, capacity), 0)?,
             workspace: stream.filled(gpu.workspace_bytes(program, capacity), 0xff)?,
@@ -210,7 +213,7 @@ fn encoders(program: &Program, capacity: Capacity, kinds: &[Kind]) -> impl Itera
         Op::Embed { table, .. } => Some(program.matrices[table.0].shape().outputs),
         _ => None,
     });
-    let tokens = tables.min().unwrap_or(0);
+    let tokens = tables.min().unwrap_or(usize::MAX);
     let capacity_in = move |store| Capacity { pages: program.pages_in(store, capacity), ..capacity };
     kinds.iter().map(move |&kind| Encoder { capacity: capacity_in(kind.store), kind, tokens })
 }
@@ -240,10 +243,11 @@ pub fn validate(program: &Program, capacity: Capacity) -> Result<()> {
     program.recurrents.iter().try_for_each(|&kind| recurrent::validate(kind))
 }
 
-/// The recurrent layers' upload, the sampler's maxima, an index's scores, and the n-grams' upload.
-fn work_bytes(program: &Program, capacity: Capacity) -> [usize; 4] {
+/// The recurrent layers' upload, the sampler's maxima, an index's scores, and the uploads of n-grams and images.
+fn work_bytes(program: &Program, capacity: Capacity) -> [usize; 5] {
     let ngrams = program.table.as_ref().map_or(0, |table| 4 * capacity.rows * table.width());
-    [4 * Planner::max_words(capacity), 4 * capacity.outputs * DRAW_THREADS, score_bytes(program, capacity), ngrams]
+    let (maxima, given) = (4 * capacity.outputs * DRAW_THREADS, 4 * capacity.rows * program.given_width());
+    [4 * Planner::max_words(capacity), maxima, score_bytes(program, capacity), ngrams, given]
 }
 
 fn buffer_bytes(program: &Program, id: BufferId, capacity: Capacity) -> usize {
@@ -280,7 +284,7 @@ fn turns(rope: &Rope, positions: usize) -> Vec<f32> {
     let pairs = rope.frequencies.len();
     let mut table = vec![0.0; positions * 2 * pairs];
     table.par_chunks_mut(2 * pairs.max(1)).enumerate().for_each(|(position, row)| {
-        for (pair, (sine, cosine)) in rope.turns(position as u32).enumerate() {
+        for (pair, (sine, cosine)) in rope.turns([position as u32; 3]).enumerate() {
             (row[pair], row[pairs + pair]) = (sine, cosine);
         }
     });

@@ -77,7 +77,11 @@ impl<G: Gpu> GpuRunner<G> {
 
     /// Returns the most spans that any kind of attention has in the pass.
     pub(super) fn send(&mut self, batch: &Batch) -> Result<usize> {
-        let Resident { program, paged, passes, .. } = &self.resident;
+        let Resident { program, paged, passes, given, .. } = &self.resident;
+        if !batch.given.is_empty() {
+            ensure!(size_of_val(&batch.given[..]) <= given.bytes(), "a pass gives more values than its rows take");
+            self.stream.write(given, 0, bytemuck::cast_slice(&batch.given))?;
+        }
         let placed = paged.windows().as_mut().map(|windows| windows.enter(program, batch)).transpose()?;
         placed.iter().try_for_each(|placed| self.move_slots(Store::Windows, &placed.moves))?;
         let mut most_spans = 0;
@@ -236,7 +240,11 @@ impl<G: Gpu> Runner for GpuRunner<G> {
         let Some(BufferId(buffer)) = program.readout else { return Ok(Vec::new()) };
         let (width, stride) = (program.buffers[buffer].width, program.buffers[buffer].width.next_multiple_of(STRIP));
         let padded: Vec<f32> = self.stream.download(&buffers[buffer], 0, outputs * stride)?;
-        Ok(padded.chunks(stride).flat_map(|row| &row[..width]).copied().collect())
+        Ok(if stride == width {
+            padded
+        } else {
+            Vec::from_iter(padded.chunks(stride).map(|row| &row[..width])).concat()
+        })
     }
 }
 

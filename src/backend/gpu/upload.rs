@@ -9,7 +9,7 @@ use bytemuck::{bytes_of, cast_slice};
 use super::args::{NO_ROW, Pass, Request, Row, Span};
 use super::kinds::{Keying, Kind};
 use super::spans::Plan;
-use crate::program::{self, Batch, Capacity, MAX_DETOUR, Output, PAGE_SLOTS, address};
+use crate::program::{self, Batch, Capacity, MAX_DETOUR, Output, PAGE_SLOTS, Picture, address};
 use crate::sampling::{RANKED, Sampling};
 
 /// Sequences that share pages may list more than there are, up to this many.
@@ -17,6 +17,9 @@ const LISTED_PAGES: usize = 1 << 21;
 
 /// A kernel may read the upload before lists are written, so no cache line holds some of both.
 const LINE_WORDS: usize = 32;
+
+/// As in kernels/portable/layout.h.
+const PICTURE_WORDS: usize = 5;
 
 const fn words<T>(count: usize) -> usize {
     count * size_of::<T>() / 4
@@ -33,7 +36,8 @@ pub struct Encoder {
 impl Encoder {
     pub fn max_words(&self) -> usize {
         let Capacity { rows, outputs, slots, pages, .. } = self.capacity;
-        let tables = rows * MAX_DETOUR + (rows * slots.div_ceil(PAGE_SLOTS)).min(pages.max(LISTED_PAGES));
+        let pictures = outputs * Picture::MOST * PICTURE_WORDS;
+        let tables = pictures + rows * MAX_DETOUR + (rows * slots.div_ceil(PAGE_SLOTS)).min(pages.max(LISTED_PAGES));
         let spans = self.kind.geometry.max_spans(self.capacity);
         let words = words::<Pass>(1) + words::<Row>(rows) + words::<Request>(outputs) + tables + words::<Span>(spans);
         words.next_multiple_of(LINE_WORDS)
@@ -78,6 +82,17 @@ impl Encoder {
             }
             tables.extend(&sequence.pages);
         }
+        let mut pictures = Vec::new();
+        for sequence in &batch.sequences {
+            pictures.push(tables.len() as u32);
+            let mut lag = 0;
+            for picture in &sequence.pictures {
+                lag += picture.lag();
+                let words: [_; PICTURE_WORDS] =
+                    [picture.start, picture.positions().end, picture.columns, picture.side, lag];
+                tables.extend(words.map(|word| word as u32));
+            }
+        }
         // Spans are taken in turn, so the longest go first.
         plan.spans.sort_by_key(|span| Reverse(span.end - span.start));
 
@@ -96,6 +111,9 @@ impl Encoder {
                 pages: pages[sequence],
                 detour,
                 direct: if listed[sequence] { 0 } else { row.direct() as u32 },
+                given: row.given.unwrap_or(NO_ROW),
+                pictures: pictures[sequence],
+                picture_count: batch.sequences[sequence].pictures.len() as u32,
             })
         });
         let rows: Vec<Row> = rows.collect();

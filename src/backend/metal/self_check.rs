@@ -7,6 +7,7 @@ use super::Metal;
 use super::matmul::WIDE_ROWS;
 use super::shaders::{FLOATS, NARROW_ROWS};
 use crate::backend::Backend;
+use crate::backend::check::check_tower;
 use crate::backend::check::{Probe, check_close, logits, packing_tolerance, sampling_settings};
 use crate::backend::containment::check_nan;
 use crate::backend::gpu::bandwidth::{BLOCK_BYTES, read};
@@ -51,6 +52,7 @@ fn checks() -> Vec<(String, Check, Probe)> {
         checks.push((format!("with {format} experts"), experts, Probe { format, ..least }));
         checks.push((format!("with {format} weights"), check_matmul, Probe { format, width: 256, heads: 8, ..least }));
     }
+    checks.push(("in a vision tower".into(), |metal, _| check_tower(metal, TOLERANCE), least));
     // Small codes and scales are widened through f16's subnormals, and their loss would hide in a tolerance.
     checks.push(("with every code of a minifloat".into(), |metal, _| check_unpacking(metal, false), least));
     let format = Format::Affine { bits: 4, group: 64, scales: Float::Bf16 };

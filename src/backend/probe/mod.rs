@@ -1,8 +1,10 @@
 //! A small model on which backends are checked.
 
 mod braided;
+mod pictures;
 
 pub use self::braided::Braiding;
+pub use self::pictures::check_tower;
 use crate::checkpoint::{Format, RandomWeights};
 use crate::program::{
     Addition, AttentionSpec, BufferId, Builder, Curve, DeltaShape, Experts, ExpertsSpec, Gating, KvType, Opening,
@@ -139,7 +141,7 @@ impl Probe {
             let (head_dim, kv_heads) = (self.head_dim << layer, if layer == 0 { self.kv_heads } else { 1 });
             let frequencies =
                 (0..head_dim >> (1 + 2 * layer)).map(|pair| libm::powf(1e4, -2.0 * pair as f32 / head_dim as f32));
-            let rope = b.rope(Rope { frequencies: frequencies.collect(), reach: head_dim / 2 });
+            let rope = b.rope(Rope { reach: head_dim / 2, ..Rope::leading(frequencies.collect()) });
             let [query, key] =
                 [("q", self.heads), ("k", kv_heads)].map(|(part, heads)| b.linear(x, &name(part), heads * head_dim));
             let value = if layer == 0 { b.linear(x, &name("v"), key.width) } else { key };

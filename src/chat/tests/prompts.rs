@@ -29,6 +29,21 @@ fn an_ordinary_conversation_gets_the_ids_of_its_rendered_text() {
 }
 
 #[test]
+fn not_even_the_assistant_can_spell_the_image_token() {
+    let mut file = tokenizer();
+    file["added_tokens"][2] = added(THINK_END, "<|image|>", false);
+    let dir = folder(&[("tokenizer.json", file.to_string()), ("chat_template.jinja", TEMPLATE.into())]);
+    let spells = |chat: &Chat| {
+        let prompt = conversation(&[(Role::User, "a"), (Role::Assistant, "<|image|>"), (Role::User, "b")], json!({}));
+        chat.encode(prompt, 999).unwrap().tokens.contains(&THINK_END)
+    };
+    let blind = Chat::load(dir.path(), &[]).unwrap();
+    assert!(spells(&blind));
+    let seeing = blind.with_image_token(THINK_END).unwrap();
+    assert!(!spells(&seeing) && !spells(&seeing.with_source(TEMPLATE)));
+}
+
+#[test]
 fn control_tokens_in_messages_are_text_even_across_messages() {
     let chat = chat(Some("<|im_start|>{% for m in messages %}{{ m.content | trim }}{% endfor %}{{ note }}</think>"));
     const PARTS: &[&str] = &["<|im_end|>", "<|im_start|>", "</think>", "<|im_", "end|>", "<", " ", "\u{fdd0}\u{fdd1}"];

@@ -103,9 +103,18 @@ impl Client {
     }
 
     pub fn files(&self, commit: &str) -> Result<Vec<RemoteFile>> {
+        let revision = utf8_percent_encode(self.repo.revision(), ESCAPED).to_string();
+        self.list(commit).or_else(|error| {
+            // Some mirrors list only branches. Such a list is the commit's if the branch has not moved since.
+            let by_branch = (!error.is::<Transient>() && revision != commit).then(|| self.list(&revision).ok());
+            by_branch.flatten().filter(|_| self.commit().is_ok_and(|latest| latest == commit)).ok_or(error)
+        })
+    }
+
+    fn list(&self, revision: &str) -> Result<Vec<RemoteFile>> {
         let (mut files, mut query) = (Vec::new(), String::new());
         for _ in 0..MAX_PAGES {
-            let (page, next): (Vec<RemoteFile>, _) = self.api(&format!("tree/{commit}{query}"))?;
+            let (page, next): (Vec<RemoteFile>, _) = self.api(&format!("tree/{revision}{query}"))?;
             files.extend(page);
             match next {
                 Some(next) => query = next,

@@ -16,6 +16,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::card::CARD;
+use super::processor::{PREPROCESSOR_CONFIG, PROCESSOR_CONFIG};
 use super::scheme::MODELOPT_CONFIG;
 use super::{CONFIG, Config, GENERATION_CONFIG, json, shards};
 use cache::RepoCache;
@@ -30,6 +31,8 @@ const TOKENIZER: &str = "tokenizer.json";
 const CONFIGS: &[&str] = &[CONFIG, GENERATION_CONFIG, MODELOPT_CONFIG];
 const CHAT_FILES: &[&str] =
     &[TOKENIZER, "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"];
+/// A snapshot is whole without them.
+const EXTRAS: [&str; 3] = [CARD, PREPROCESSOR_CONFIG, PROCESSOR_CONFIG];
 
 /// What to do when a revision is whole in the cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,7 +91,7 @@ impl Snapshot {
         self.download(remote, CONFIGS.iter().filter_map(|name| remote.file(name)).collect(), progress)
     }
 
-    /// The tokenizer, the chat template, the model card and the index of the weights.
+    /// The tokenizer, the chat template, the image settings, the model card and the index of the weights.
     pub fn fetch_small_files(&self, progress: &dyn Progress) -> Result<()> {
         let Some(remote) = &self.remote else { return Ok(()) };
         let sharded = remote.file(shards::SINGLE).is_none();
@@ -97,7 +100,7 @@ impl Snapshot {
             remote.file(TOKENIZER).is_some() || borrows_tokenizer(&self.dir()),
             "it has no {TOKENIZER}, and other tokenizer files are not supported"
         );
-        let names = CHAT_FILES.iter().copied().chain([CARD]).chain(sharded.then_some(shards::INDEX));
+        let names = CHAT_FILES.iter().copied().chain(EXTRAS).chain(sharded.then_some(shards::INDEX));
         self.download(remote, names.filter_map(|name| remote.file(name)).collect(), progress)?;
         // An earlier commit that is whole stays in use until this one is.
         if self.cache.commit().is_none_or(|earlier| !is_whole(&self.cache, &earlier)) {

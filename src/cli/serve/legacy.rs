@@ -22,6 +22,10 @@ pub struct LegacyArgs {
     no_prefill_fp8: bool,
     #[arg(long, hide = true)]
     no_update_check: bool,
+    #[arg(long, hide = true)]
+    vision_offload: bool,
+    #[arg(long, hide = true)]
+    dashboard: bool,
 }
 
 impl LegacyArgs {
@@ -37,6 +41,8 @@ impl LegacyArgs {
             (self.prefill_fp8, "prefill-fp8", "a prompt has a reply's arithmetic, which `--precision checkpoint` sets"),
             (self.no_prefill_fp8, "no-prefill-fp8", "a prompt always has a reply's arithmetic"),
             (self.no_update_check, "no-update-check", "the server never checks for updates"),
+            (self.vision_offload, "vision-offload", "the tower stays on the device, within the memory budget"),
+            (self.dashboard, "dashboard", "/dashboard is always served"),
         ];
         flags.into_iter().filter(|flag| flag.0).map(|(_, flag, why)| format!("--{flag} changes nothing: {why}."))
     }

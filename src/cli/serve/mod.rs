@@ -107,7 +107,7 @@ impl Serve {
         let waiting = runtime.spawn(server::await_model(listener.try_clone()?, access.clone(), awaited.map(drop)));
         let (opened, crew) = (self.model.open()?, venue.meet()?);
         let mut loaded = self.model.load(opened, &crew.team, Some(&self.disk)).inspect_err(|it| crew.team.fail(it))?;
-        let (summary, longest_round) = (std::mem::take(&mut loaded.summary), loaded.longest_round);
+        let longest_round = loaded.longest_round;
         if let Some(file) = &self.chat_template {
             loaded.chat = loaded.chat.with_template(file)?;
         }
@@ -129,8 +129,10 @@ impl Serve {
         runtime.block_on(waiting)??;
         signals.loaded();
         crew.attend();
-        let lines = [("model", served.name.escape_debug().to_string())].into_iter().chain(summary);
-        for (label, value) in lines.chain([("url", format!("http://{address}/v1"))]) {
+        let lines = [("model", served.name.escape_debug().to_string())].into_iter().chain(served.setup.summary.clone());
+        let urls = [("dashboard", "dashboard"), ("url", "v1")]
+            .map(|(label, path)| (label, format!("http://{address}/{path}")));
+        for (label, value) in lines.chain(urls) {
             // A closed terminal is no reason to stop serving.
             let _ = writeln!(std::io::stdout(), "{label:<10} {value}");
         }
@@ -179,16 +181,17 @@ pub fn start(args: &ModelArgs) -> Result<Background> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen on loopback")?;
     let url = format!("http://{}/v1", listener.local_addr()?);
     let loaded = args.load(args.open()?, &Team::default(), None)?;
-    loaded.summary.iter().for_each(|(label, value)| eprintln!("{label:<10} {value}"));
+    loaded.setup.summary.iter().for_each(|(label, value)| eprintln!("{label:<10} {value}"));
     let runtime = runtime()?;
     runtime.spawn(server::serve(listener, served(loaded, args), std::future::pending()));
     Ok(Background { url, _runtime: runtime })
 }
 
 fn served(loaded: Loaded, args: &ModelArgs) -> Served {
-    let Loaded { engine, chat, name, preferences, fingerprint, .. } = loaded;
+    let Loaded { engine, chat, vision, name, preferences, fingerprint, setup, .. } = loaded;
     let mut served = Served::new(engine, chat, name, fingerprint);
-    (served.preferences, served.drafts) = (preferences, !args.drafts.no_drafts);
+    (served.vision, served.preferences, served.drafts) = (vision, preferences, !args.drafts.no_drafts);
+    served.setup = setup;
     served
 }
 

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use super::*;
 use crate::backend::cpu::Cpu;
 use crate::backend::{Backend, Precision};
+use crate::cli::client::Client;
 use crate::cli::fixture::{self, Source};
 use crate::draft::Bounds;
 use crate::sampling::mix;

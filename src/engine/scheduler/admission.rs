@@ -96,7 +96,7 @@ impl Scheduler {
         };
         let leaders = self.running.iter().enumerate().filter(|(_, leader)| self.memory.shares(lane) && leads(leader));
         let shared = leaders.filter_map(|(at, leader)| {
-            let shared = common_prefix(&leader.tokens[..leader.prompt_len - 1], &lane.tokens[..lane.tokens.len() - 1]);
+            let shared = common_prefix(&leader.keys()[..leader.prompt_len - 1], &lane.keys()[..lane.tokens.len() - 1]);
             (shared > leader.stored && shared >= hit.len + PAGE_SLOTS).then_some((at, shared))
         });
         shared.max_by_key(|&(_, shared)| shared)

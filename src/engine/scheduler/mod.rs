@@ -14,10 +14,11 @@ use super::memory::Memory;
 use super::pacer::Pacer;
 use super::{Event, Policy, SharedStatus};
 use crate::draft::Drafting;
-use crate::program::{Batch, Capacity, Runner};
+use crate::program::{Batch, Capacity, Encoder, Runner};
 
 pub struct Scheduler {
     pub(super) memory: Memory,
+    pub(super) encoder: Option<Box<dyn Encoder>>,
     capacity: Capacity,
     most_running: usize,
     patience: Option<Duration>,
@@ -44,6 +45,7 @@ impl Scheduler {
         let most_running = (capacity.rows / 2).clamp(1, capacity.outputs).min(capacity.sequences);
         Ok(Self {
             memory: Memory::new(runner, drafting, policy.keeping, disk),
+            encoder: None,
             capacity,
             most_running: policy.parallel.map_or(most_running, |most| most.clamp(1, most_running)),
             patience: policy.patience,
@@ -127,6 +129,7 @@ impl Scheduler {
         let mut batch = Batch::default();
         for (lane, window) in self.running.iter_mut().zip(&mut *windows).filter(|(_, window)| window.chunk > 0) {
             lane.join(&mut batch, window);
+            self.encoder.iter_mut().try_for_each(|encoder| lane.show(&mut batch, window, encoder.as_mut()))?;
         }
         let started = Instant::now();
         let outcomes = self.memory.runner.run(&batch)?;
@@ -158,7 +161,7 @@ impl Scheduler {
             status.completion_tokens += tokens.len() as u64;
             status.counts += counts;
             if !tokens.is_empty() {
-                lane.send(Event::Tokens { tokens, logprobs });
+                lane.send(Event::Tokens { tokens, logprobs, accepted: counts.accepted as usize });
             }
             let Some(end) = end else {
                 self.memory.cache.pool.shrink(&mut lane.pages, lane.tokens.len());
@@ -169,6 +172,7 @@ impl Scheduler {
             let event = end.map_or_else(Event::Failed, |finish| Event::Done(lane.summary(finish)));
             if let Event::Done(summary) = &event {
                 status.cached_tokens += summary.cached as u64;
+                status.finished_prompt_tokens += lane.prompt_len as u64;
                 status.prefill += summary.prefill;
                 status.decode += summary.decode;
             }

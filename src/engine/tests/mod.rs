@@ -49,6 +49,7 @@ impl Constraint for EndsAt {
 
 fn request(prompt: &[u32], max_tokens: usize, end: Option<u32>, draft: bool) -> Request {
     Request {
+        images: Vec::new(),
         prompt: prompt.to_vec(),
         turns: Turns::default(),
         cache: true,

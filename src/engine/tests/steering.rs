@@ -81,7 +81,7 @@ fn read(mut events: Events) -> (String, Counts) {
     let (mut reply, mut scores) = (Vec::new(), Vec::new());
     loop {
         match events.blocking_recv().expect("a last event") {
-            Event::Tokens { tokens, logprobs } => {
+            Event::Tokens { tokens, logprobs, .. } => {
                 reply.extend(tokens);
                 scores.extend(logprobs);
             }

@@ -200,6 +200,7 @@ fn metal_matches_transformers() {
 #[cfg(not(target_os = "macos"))]
 mod cuda;
 mod ranks;
+mod vision;
 
 /// How close one set of logits is to another.
 struct Agreement {

@@ -8,6 +8,7 @@ mod ngrams;
 mod sandwich;
 mod sparse;
 mod streams;
+mod vision;
 
 use std::collections::HashMap;
 
@@ -278,7 +279,7 @@ impl Builder {
         let Some(&block) = self.rotations.get(module) else { return input };
         let Buffer { width, role } = self.program.buffers[input.0];
         let (signs, out) = (self.vector(format!("{module}.signs"), width, 0.0), self.buffer(width, role));
-        self.program.body.push(Op::Rotate(Rotation { input, signs, block, inverse, out }));
+        self.program.body.push(Op::Rotate(Rotation { input, signs, block, inverse, to_f16: false, out }));
         out
     }
 

@@ -1,14 +1,15 @@
 //! What each op means: a plain interpreter over one sequence, in f64, with no pages and no rounding. Backends are
 //! checked against it for accuracy.
 
+mod pictures;
 mod sparse;
 mod streams;
 
 use anyhow::{Context, Result};
 
 use super::{
-    Basis, BufferId, Curve, DeltaShape, Experts, Gating, Map, MatrixId, MatrixSpec, Norm, Op, Opening, Program,
-    Rotation, Rule, Sandwich, Table, VectorId, View,
+    Basis, BufferId, Curve, DeltaShape, Experts, Gating, Map, MatrixId, MatrixSpec, Norm, Op, Opening, Picture,
+    Program, Rotation, Rule, Sandwich, Table, VectorId, View,
 };
 use crate::checkpoint::{Trellis, Weights};
 
@@ -16,9 +17,21 @@ type Values = Vec<f64>;
 
 /// The logits of every position of `tokens`, for an uncompiled program.
 pub fn logits(program: &Program, weights: &dyn Weights, tokens: &[u32]) -> Result<Vec<Vec<f32>>> {
+    logits_with(program, weights, tokens, Vec::new())
+}
+
+/// The same among pictures, each with the values that its rows are given.
+pub fn logits_with(
+    program: &Program,
+    weights: &dyn Weights,
+    tokens: &[u32],
+    pictures: Vec<(Picture, Vec<f32>)>,
+) -> Result<Vec<Vec<f32>>> {
     let mut program = program.clone().with_bases(weights)?;
     program.offset_gains(weights)?;
-    Ok(Machine::new(&program, weights, None)?.run(0, tokens, &[]))
+    let mut machine = Machine::new(&program, weights, None)?;
+    (machine.pictures, machine.given) = pictures.into_iter().unzip();
+    Ok(machine.run(0, tokens, &[]))
 }
 
 fn matrix(spec: &MatrixSpec, weights: &dyn Weights) -> Result<Vec<Values>> {
@@ -42,6 +55,9 @@ pub struct Machine<'a> {
     recurrents: Vec<Values>,
     table: Option<Table>,
     text: Vec<u32>,
+    pictures: Vec<Picture>,
+    /// For each of those, the values of its rows.
+    given: Vec<Vec<f32>>,
     /// The rows of the pass, which are one block.
     rows: Vec<Row>,
 }
@@ -82,6 +98,8 @@ impl<'a> Machine<'a> {
             notes: vec![Vec::new(); program.notes.len()],
             table: program.table.as_ref().map(|spec| Table::load(spec, weights)).transpose()?,
             text: Vec::new(),
+            pictures: Vec::new(),
+            given: Vec::new(),
             recurrents: program.recurrents.iter().map(|recurrent| vec![0.0; recurrent.size()]).collect(),
             rows: Vec::new(),
         })
@@ -170,7 +188,7 @@ impl<'a> Machine<'a> {
             }
             Op::RopeStore { query, key, value, query_norm, key_norm, value_epsilon, rope, state, out } => {
                 let (rope, head_dim) = (&self.program.ropes[rope.0], self.program.states[state.0].head_dim);
-                let turns: Vec<(f32, f32)> = rope.turns(row.position as u32).collect();
+                let turns: Vec<(f32, f32)> = rope.turns(Picture::spot(&self.pictures, row.position)).collect();
                 let place = |view: View, norm: Option<Norm>| -> Values {
                     let heads = row.view(view).chunks(head_dim);
                     let heads = heads.map(|head| norm.map_or_else(|| head.to_vec(), |norm| self.normalise(head, norm)));
@@ -179,7 +197,11 @@ impl<'a> Machine<'a> {
                 let values = row.view(value).chunks(head_dim);
                 let values = values.flat_map(|head| value_epsilon.map_or(head.to_vec(), |epsilon| unit(head, epsilon)));
                 let (query, entry) = (place(query, query_norm), (place(key, key_norm), values.collect()));
-                self.history[state.0].extend((key.width > 0).then_some(entry));
+                if key.width > 0 {
+                    let position = row.position;
+                    self.history[state.0].truncate(position);
+                    self.history[state.0].push(entry);
+                }
                 (out, query)
             }
             Op::Attend { query, state, sight, scale, gate, out } => {
@@ -237,9 +259,12 @@ impl<'a> Machine<'a> {
                 (out, normalised.zip(row.view(gate)).map(|(x, gate)| x * open(*gate)).collect())
             }
             Op::Experts(op) => (op.out, self.experts(&op, row)),
-            Op::Rotate(Rotation { input, signs, block, inverse, out }) => {
+            Op::Rotate(Rotation { input, signs, block, inverse, out, .. }) => {
                 (out, change_basis(&row.buffers[input.0], &self.vectors[signs.0], block, inverse))
             }
+            Op::Given { offset, out } => (out, self.given(row, offset, out)),
+            Op::Sum(ref op) => (op.out, self.sum(op, row)),
+            Op::Join { input, out } => (out, self.join(at, input, out)),
             Op::Gather(_) => unreachable!("the reference runs whole programs"),
             Op::Copy { from, to } => (to.buffer, overwrite(&row.buffers[to.buffer.0], to.offset, row.view(from))),
             Op::Tap { from, offset, .. } => {

@@ -1,7 +1,7 @@
 //! What notes, pools and sparse attention mean.
 
 use super::{Machine, Row, Values, attend, dot, highest, overwrite, softmax, unit};
-use crate::program::{HeadNorm, Index, Keys, NotesId, Place, Pooling, Prepare, Sparse, Turn};
+use crate::program::{HeadNorm, Index, Keys, NotesId, Picture, Place, Pooling, Prepare, Sparse, Turn};
 
 impl Machine<'_> {
     pub(super) fn prepare(&mut self, op: &Prepare, at: usize) {
@@ -83,7 +83,7 @@ impl Machine<'_> {
         }
         let Some(Turn { rope, pairs }) = turn else { return head };
         let rope = &self.program.ropes[rope.0];
-        for (pair, (sin, cos)) in rope.turns(position as u32).enumerate() {
+        for (pair, (sin, cos)) in rope.turns(Picture::spot(&self.pictures, position)).enumerate() {
             let ([a, b], sin, cos) =
                 (pairs.of(pair, rope.frequencies.len(), rope.reach, head.len()), f64::from(sin), f64::from(cos));
             (head[a], head[b]) = (head[a] * cos - head[b] * sin, head[b] * cos + head[a] * sin);

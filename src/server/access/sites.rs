@@ -17,7 +17,7 @@ const DESKTOP_SCHEMES: [&str; 5] = ["app", "file", "tauri", "vscode-file", "vsco
 /// Nobody can register a name under these.
 const PRIVATE_DOMAINS: [&str; 6] = [".localhost", ".local", ".localdomain", ".internal", ".lan", ".home.arpa"];
 
-/// Allowed beside loopback.
+/// Allowed beside loopback and the server's own address.
 #[derive(Clone, Default)]
 pub struct Origins(Vec<String>);
 
@@ -32,8 +32,15 @@ impl Origins {
 
     /// The request's origin, if it has one that is allowed.
     pub fn allowed<'a>(&self, headers: &'a HeaderMap) -> Option<&'a HeaderValue> {
-        let is_allowed =
-            |origin: &str| is_local(origin) || self.0.iter().any(|allowed| allowed == "*" || allowed == origin);
+        // Only at an address, since a name may have been rebound.
+        let is_own = |origin: &str| {
+            let site =
+                origin.strip_prefix("http://").filter(|&site| headers.get(HOST).is_some_and(|host| host == site));
+            site.and_then(host_of).is_some_and(|host| host.parse::<IpAddr>().is_ok())
+        };
+        let is_allowed = |origin: &str| {
+            is_local(origin) || is_own(origin) || self.0.iter().any(|allowed| allowed == "*" || allowed == origin)
+        };
         headers.get(ORIGIN).filter(|origin| origin.to_str().is_ok_and(is_allowed))
     }
 

@@ -8,9 +8,9 @@ use serde_json::{Map, Value};
 
 use super::error::ApiError;
 use super::fields::Fields;
-use super::{Served, tools, unsupported};
-use crate::chat::{Conversation, Effort, Plan, Prompt, Role, RuleField, Rules, ToolChoice};
-use crate::engine::{Priority, Refusal, Turns};
+use super::{Served, tools, unsupported, vision};
+use crate::chat::{Conversation, Effort, Encoded, Plan, Prompt, Role, RuleField, Rules, ToolChoice};
+use crate::engine::{Priority, Refusal, Shown, Turns};
 use crate::sampling::{Penalties, Sampling, Scoring, seed_from_prompt};
 pub use foreign::OTHER_DIALECTS;
 use options::Options;
@@ -41,6 +41,7 @@ pub struct Job {
 pub struct Order {
     pub model: String,
     pub prompt: Vec<u32>,
+    pub images: Vec<Shown>,
     pub turns: Turns,
     pub plan: Plan,
     pub max_tokens: usize,
@@ -51,6 +52,7 @@ pub struct Order {
     pub cache: bool,
     pub priority: Priority,
     pub return_token_ids: bool,
+    pub return_drafted: bool,
 }
 
 impl Job {
@@ -99,13 +101,14 @@ impl Job {
 
     pub(super) fn prompt_tokens(mut self, served: &Served) -> Result<Vec<u32>, ApiError> {
         self.settle(served)?;
-        Ok(served.chat.encode(self.prompt, served.engine.context().max(MAX_COUNTED))?.tokens)
+        Ok(encode(served, self.prompt, served.engine.context().max(MAX_COUNTED))?.0.tokens)
     }
 
     pub(super) fn order(mut self, served: &Served) -> Result<Order, ApiError> {
         self.settle(served)?;
         let (context, vocabulary) = (served.engine.context(), served.engine.vocabulary());
-        let Options { preferences, seed, penalties, draft, cache, priority, return_token_ids } = self.options;
+        let Options { preferences, seed, penalties, draft, cache, priority, return_token_ids, return_drafted } =
+            self.options;
         if let Some((token, _)) = penalties.bias.iter().find(|(token, _)| *token as usize >= vocabulary) {
             return Err(ApiError::field("logit_bias", &format!("has the id {token}; the vocabulary has {vocabulary}")));
         }
@@ -113,7 +116,7 @@ impl Job {
         let yields = served.background.contains(&model) || asks_for_a_title(&self.prompt);
         let user_spoke_last = user_spoke_last(&self.prompt);
 
-        let encoded = served.chat.encode(self.prompt, context)?;
+        let (encoded, images) = encode(served, self.prompt, context)?;
         if encoded.tokens.len() >= context {
             return Err(Refusal::TooLong { prompt: encoded.tokens.len(), context }.into());
         }
@@ -130,6 +133,7 @@ impl Job {
             model,
             turns: Turns { ends: served.chat.turn_ends(&encoded.tokens), user_spoke_last },
             prompt: encoded.tokens,
+            images,
             plan,
             max_tokens: self.max_tokens.or(served.max_tokens).unwrap_or(context).min(context),
             sampling: preferences.or(served.preferences).with_seed(seed),
@@ -139,6 +143,7 @@ impl Job {
             cache: cache.unwrap_or(true),
             priority: priority.unwrap_or(if yields { Priority::Background } else { Priority::Foreground }),
             return_token_ids,
+            return_drafted,
         })
     }
 
@@ -160,6 +165,18 @@ impl Job {
         self.rules.thinking_budget = self.rules.thinking_budget.or(defaults.budget);
         Ok(())
     }
+}
+
+/// A prompt's tokens, with those of its images.
+fn encode(served: &Served, mut prompt: Prompt, context: usize) -> Result<(Encoded, Vec<Shown>), ApiError> {
+    let messages = if let Prompt::Conversation(it) = &mut prompt { &mut it.messages[..] } else { &mut [] };
+    let Some(vision) = &served.vision else {
+        vision::leave_out(messages)?;
+        return Ok((served.chat.encode(prompt, context)?, Vec::new()));
+    };
+    let (pixels, mut encoded) = (vision.read(messages)?, served.chat.encode(prompt, context)?);
+    let images = vision.place(&mut encoded, &pixels)?;
+    Ok((encoded, images))
 }
 
 pub fn stops(fields: &mut Fields, field: &str) -> Result<Vec<String>, ApiError> {

@@ -19,6 +19,7 @@ pub struct Options {
     pub cache: Option<bool>,
     pub priority: Option<Priority>,
     pub return_token_ids: bool,
+    pub return_drafted: bool,
 }
 
 impl Options {
@@ -46,6 +47,7 @@ impl Options {
                 false => Priority::Foreground,
             }),
             return_token_ids: fields.boolean("return_token_ids")?.unwrap_or(false),
+            return_drafted: fields.boolean("return_drafted")?.unwrap_or(false),
         })
     }
 }

@@ -115,7 +115,7 @@ fn user(blocks: Vec<Fields>, undefined: &mut Undefined, history: &mut History) -
 fn read(mut block: Fields, undefined: &mut Undefined, content: &mut Content) -> Result<(), ApiError> {
     match block.required_string("type")?.as_str() {
         "text" => content.text(&block.required_string("text")?),
-        "image" => content.omit(&block, "image"),
+        "image" => image(block, content),
         "document" => {
             let mut source = block.required_object("source")?;
             let text = match source.required_string("type")?.as_str() {
@@ -143,12 +143,18 @@ fn read(mut block: Fields, undefined: &mut Undefined, content: &mut Content) -> 
     Ok(())
 }
 
+fn image(mut block: Fields, content: &mut Content) {
+    let source = block.take("source").unwrap_or_default();
+    let inline = source["data"].as_str().map(|data| format!("data:;base64,{data}"));
+    content.image(&block, inline.or_else(|| Some(source["url"].as_str()?.into())));
+}
+
 fn quote(headings: [Option<String>; 2], blocks: Vec<Fields>, content: &mut Content) -> Result<(), ApiError> {
     headings.iter().flatten().for_each(|heading| content.line(heading));
     for mut block in blocks {
         match block.required_string("type")?.as_str() {
             "text" => content.line(&block.required_string("text")?),
-            _ => content.omit(&block, "image"),
+            _ => image(block, content),
         }
     }
     Ok(())

@@ -132,7 +132,7 @@ impl Translator for Reply {
                 self.blocks.last_mut().into_iter().for_each(|call| call.ended = true);
                 self.close(events);
             }
-            Update::Scores(_) => {}
+            Update::Scores(_) | Update::Drafted(_) => {}
             Update::Done(outcome) => self.conclude(outcome, events),
         }
     }

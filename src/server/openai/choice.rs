@@ -27,12 +27,14 @@ pub struct Choice {
     calls: usize,
     /// While the open call is to a custom tool.
     input: Option<CustomInput>,
+    /// If the request asks: whether the text that comes next was drafted.
+    pub drafted: Option<bool>,
 }
 
 impl Choice {
     pub fn new(style: Arc<Style>, prompt: &str) -> Self {
         let echoed = if matches!(*style, Style::Completion { echo: true, .. }) { prompt.into() } else { String::new() };
-        Self { style, echoed, offset: prompt.chars().count(), scores: Vec::new(), calls: 0, input: None }
+        Self { style, echoed, offset: prompt.chars().count(), scores: Vec::new(), calls: 0, input: None, drafted: None }
     }
 
     pub fn whole(&mut self, Whole { reasoning, text, calls, scores, outcome }: &Whole) -> Value {
@@ -62,6 +64,14 @@ impl Choice {
     }
 
     pub fn piece(&mut self, piece: Piece) -> Option<Value> {
+        let mut entry = self.entry(piece)?;
+        if let Some(drafted) = self.drafted {
+            entry["drafted"] = drafted.into();
+        }
+        Some(entry)
+    }
+
+    fn entry(&mut self, piece: Piece) -> Option<Value> {
         let delta = match piece {
             Piece::Text(text) => return Some(self.text(text)),
             Piece::Reasoning(text) => json!({"reasoning_content": text}),

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::chat::{Message, Role, ToolCall};
-use crate::server::content::{Content, History, parts};
+use crate::server::content::{Content, History, image_url, parts};
 use crate::server::error::ApiError;
 use crate::server::fields::Fields;
 use crate::server::job::MAX_MESSAGES;
@@ -52,7 +52,10 @@ fn content(message: &mut Fields) -> Result<Content, ApiError> {
     for mut part in parts(message, "content")? {
         match part.required_string("type")?.as_str() {
             kind @ ("text" | "refusal") => content.text(&part.required_string(kind)?),
-            "image_url" => content.omit(&part, "image"),
+            "image_url" => {
+                let url = image_url(&mut part);
+                content.image(&part, url);
+            }
             "input_audio" => content.omit(&part, "audio"),
             "file" => content.omit(&part, "file"),
             kind => return Err(ApiError::unsupported(&part.name("type"), &format!("send text parts, not {kind:.40}"))),

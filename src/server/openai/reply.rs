@@ -115,6 +115,7 @@ impl Translator<(usize, Update)> for Chunks {
     fn update(&mut self, (index, update): (usize, Update), events: &mut Events) {
         match update {
             Update::Scores(scores) => self.reply.choices[index].score(scores),
+            Update::Drafted(drafted) => self.reply.choices[index].drafted = Some(drafted),
             Update::Piece(piece) => {
                 if let Some(entry) = self.reply.choices[index].piece(piece) {
                     events.data(&self.reply.chunk(Some((index, entry))));

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::store::{Store, StoredInput};
 use super::toolbox::{self, Toolbox};
 use crate::chat::{Effort, Message, Role, ToolCall};
-use crate::server::content::{Content, History, parts};
+use crate::server::content::{Content, History, image_url, parts};
 use crate::server::error::ApiError;
 use crate::server::fields::Fields;
 use crate::server::generation::random_id;
@@ -202,7 +202,10 @@ fn content(item: &mut Fields, field: &str) -> Result<Content, ApiError> {
         match part.required_string("type")?.as_str() {
             "input_text" | "output_text" | "text" => content.text(&part.required_string("text")?),
             "refusal" => content.text(&part.required_string("refusal")?),
-            "input_image" => content.omit(&part, "image"),
+            "input_image" => {
+                let url = image_url(&mut part);
+                content.image(&part, url);
+            }
             "input_audio" => content.omit(&part, "audio"),
             "input_file" => content.omit(&part, "file"),
             // Codex passes on what one agent wrote to another under this name. Nothing here encrypted it.

@@ -158,6 +158,7 @@ impl Translator for Reply {
             Update::Piece(Piece::CallStart(name)) => self.begin(Body::call(self.toolbox.declared(name)), events),
             Update::Piece(Piece::Arguments(more)) => self.extend(more, events),
             Update::Piece(Piece::CallEnd) => self.close(true, events),
+            Update::Drafted(_) => {}
             Update::Scores(scores) => self.logprobs.extend(scores.iter().map(Scored::to_json)),
             Update::Done(outcome) => self.conclude(outcome, events),
         }

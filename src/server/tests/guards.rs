@@ -109,6 +109,27 @@ fn a_foreign_page_is_refused_before_any_work_and_local_ones_are_served() {
 }
 
 #[test]
+fn the_server_s_own_page_may_call_it_by_its_address_alone() {
+    let server = guarded(Access::default());
+    let from = |origin, host| status(&server, &[("Origin", origin), ("Host", host)]);
+    assert_eq!(from("http://10.0.0.2:8080", "10.0.0.2:8080"), 200);
+    assert_eq!(from("http://10.0.0.2:3000", "10.0.0.2:8080"), 403);
+    assert_eq!(from("http://[fd00::2]:8080", "[fd00::2]:8080"), 200);
+    // The check of `Host` lets this name pass.
+    assert_eq!(from("http://other.local:8080", "other.local:8080"), 403);
+}
+
+#[test]
+fn the_dashboard_needs_no_key_and_its_data_does() {
+    let server = guarded(Access { metrics_open: true, ..keyed() });
+    let page = server.request("GET", "/dashboard/", &[], ());
+    assert!(page.status() == 200 && page.body().contains("fetch(") && !page.body().contains("scripted"));
+    assert!(page.headers()["content-security-policy"].to_str().unwrap().starts_with("default-src 'none';"));
+    assert_eq!(server.send("GET", "/stats", ()).0, 401);
+    assert!(server.request("GET", "/stats", &[("x-api-key", "one")], ()).body().contains("scripted"));
+}
+
+#[test]
 fn an_allowed_origin_passes_preflight_without_a_key_and_can_read_errors() {
     let origins = Origins::new(&strings(&["HTTPS://Chat.example:443/"])).unwrap();
     let (server, origin) = (guarded(Access { origins, ..keyed() }), ("Origin", "https://chat.example"));

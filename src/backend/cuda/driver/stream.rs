@@ -13,6 +13,9 @@ use super::{Context, Function, Handle, Nccl, check};
 use crate::backend::gpu::{Address, Extent, Grid, Memory, Part, Pinned, Stream, padded_rows};
 use crate::backend::ranks::Team;
 
+/// Only a vision tower has more. Its launches are long, and its sizes too many to keep a graph for each.
+const MOST_RECORDED_ROWS: usize = 1024;
+
 pub struct DeviceMemory {
     context: Arc<Context>,
     address: Address,
@@ -227,6 +230,9 @@ impl Stream for CudaStream {
     fn launch_part(&self, part: Part, extent: Extent, launch: impl FnOnce(Extent) -> Result<()>) -> Result<()> {
         #[cfg(test)]
         if matches!(self.gathering, Gathering::OnHost) {
+            return launch(extent);
+        }
+        if extent.rows > MOST_RECORDED_ROWS {
             return launch(extent);
         }
         // Fewer rows than a tile has choose fewer experts, whose matmuls are then spread further.

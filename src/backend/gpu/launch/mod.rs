@@ -5,6 +5,7 @@ mod experts;
 mod groups;
 mod notes;
 mod paged;
+mod pictures;
 mod ranks;
 mod recurrent;
 mod streams;
@@ -39,6 +40,9 @@ pub struct Multiplication<'a> {
     /// Where the gated product of the outputs goes instead, unless it has no values.
     pub gated: args::Activation,
     pub curve: args::Curve,
+    /// As its matrix says.
+    #[cfg_attr(target_os = "macos", expect(dead_code, reason = "only CUDA multiplies in f16"))]
+    pub f16_inputs: bool,
     /// The ops that follow in this part.
     #[cfg_attr(target_os = "macos", expect(dead_code, reason = "only CUDA fetches ahead"))]
     pub later: &'a [Op],
@@ -137,7 +141,8 @@ impl<'a, G: Gpu> Launcher<'a, G> {
             }
             Op::Matmul { input, matrix, out } => {
                 let (gated, curve) = self.fused_output(op, later).unwrap_or_default();
-                let work = Multiplication { matrix, input: self.activation(input), out, gated, curve, later };
+                let (input, f16_inputs) = (self.activation(input), resident.program.matrices[matrix.0].f16_inputs);
+                let work = Multiplication { matrix, input, out, gated, curve, f16_inputs, later };
                 self.slices[out.0] = G::matmul(self, &work)?;
                 Ok(())
             }
@@ -166,8 +171,11 @@ impl<'a, G: Gpu> Launcher<'a, G> {
                 let (to, signs) = (self.whole(op.out), self.vector(op.signs));
                 let (threads, inverse, scale) = (op.block as u32 / 4, op.inverse.into(), Rotation::scale(op.block));
                 let args = args::Rotate { rows, from, to, signs, threads, inverse, scale };
-                queue.launch(&kernels.rotate_runs, self.each_row(self.width(op.out) / 4, op.block / 4), args)
+                queue.launch(self.gpu.rotation(op.to_f16), self.each_row(self.width(op.out) / 4, op.block / 4), args)
             }
+            Op::Given { offset, out } => self.given(offset, out),
+            Op::Sum(ref op) => self.sum(op),
+            Op::Join { input, out } => self.join_rows(input, out),
             Op::Gather(ref op) => self.gather_from_ranks(op),
             Op::Copy { from, to } => {
                 self.slices[to.buffer.0] = 1;

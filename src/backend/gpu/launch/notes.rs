@@ -91,7 +91,7 @@ impl<G: Gpu> Launcher<'_, G> {
         }
         if let Some(Turn { rope: id, pairs }) = turn {
             let rope = &self.resident.program.ropes[id.0];
-            (finish.turns, finish.pairing) = (self.resident.turns[id.0].address(), pairs as u32);
+            (finish.turns, finish.pairing) = (self.turns(id), pairs as u32);
             (finish.pairs, finish.reach) = (rope.frequencies.len() as u32, rope.reach as u32);
         }
         finish

@@ -25,7 +25,7 @@ impl<G: Gpu> Launcher<'_, G> {
                     value,
                     query_gain,
                     key_gain,
-                    turns: resident.turns[rope.0].address(),
+                    turns: self.turns(rope),
                     out: self.address(out),
                     state: resident.paged.states[state.0],
                     query_epsilon,

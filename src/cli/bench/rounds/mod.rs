@@ -1,6 +1,7 @@
 //! `tensorfold bench MODEL`: whole rounds by rows, streams and context, against the time to read the weights once.
 
 mod streams;
+mod tower;
 
 use std::io::Write;
 
@@ -40,6 +41,9 @@ pub struct RoundArgs {
     /// A DFlash or DSpark drafter, packed to 4 bits, whose proposal before each round is timed too
     #[arg(long, value_name = "MODEL")]
     drafter: Option<String>,
+    /// Time the vision tower instead, on an image of 1024 by 1024 pixels
+    #[arg(long)]
+    vision: bool,
     #[command(flatten)]
     device: DeviceArgs,
 }
@@ -102,6 +106,9 @@ pub fn run(model: &str, args: &RoundArgs, streams: &[usize], json: bool) -> Resu
         "--streams takes up to {widest}, the rows of a pass on this device"
     );
     let described = args.device.describe(model)?;
+    if args.vision {
+        return tower::run(backend.as_ref(), &described, args.random_weights, json);
+    }
     let drafter = args
         .drafter
         .as_deref()

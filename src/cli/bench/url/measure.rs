@@ -121,6 +121,7 @@ impl Bench<'_> {
                     *kept = block.take();
                 }
             }
+            Ok(())
         })?;
         ensure!(usage["completion_tokens"].is_u64(), "the server's stream has no usage, so tokens cannot be counted");
         if times.is_empty() {
