@@ -5,7 +5,7 @@
 // Every function here has the one contract stated on `Kernel::multiply`.
 #![allow(unsafe_op_in_unsafe_fn, clippy::needless_range_loop)]
 
-use super::inputs::{BLOCK, Block, Bytes, Floats, Pairs};
+use super::inputs::{BLOCK, Block, Bytes, Floats};
 use super::panels::{HALF, PANEL, Place, group_inputs, planes};
 use crate::backend::cpu::lanes::Lanes;
 use crate::checkpoint::{Float, Format};
@@ -18,6 +18,11 @@ pub trait Kernel {
     const INTEGER: bool = false;
     /// Whether its panels are those that a trellis is decoded to.
     const TAKES_TRELLIS: bool = false;
+
+    #[inline(always)]
+    fn bytes_read(panel: &[u8]) -> usize {
+        panel.len()
+    }
 
     /// # Safety
     ///
@@ -70,7 +75,7 @@ impl Reader {
     }
 
     #[inline(always)]
-    unsafe fn words<L: Lanes>(&mut self) -> [L::I; 2] {
+    pub unsafe fn words<L: Lanes>(&mut self) -> [L::I; 2] {
         let from = self.take::<L, u32>(PANEL / HALF);
         [L::load_bits(from), L::load_bits(from.add(HALF))]
     }
@@ -146,53 +151,6 @@ impl<const BITS: usize> Kernel for Dense<BITS> {
             for input in 0..BLOCK {
                 let values = weights.floats::<L>(if BITS == 16 { Float::F16 } else { Float::F32 });
                 accumulate::<L, R>(&mut sums, values, x.add(block * R).cast::<f32>().add(input));
-            }
-        }
-        sums
-    }
-}
-
-/// bf16 weights and activations, by multiply-adds.
-pub struct Bf16;
-
-impl Kernel for Bf16 {
-    type Block = Floats<true>;
-
-    #[inline(always)]
-    unsafe fn multiply<L: Lanes, const R: usize>(
-        mut weights: Reader,
-        x: *const Self::Block,
-        blocks: usize,
-    ) -> Sums<L, R> {
-        let mut sums = [[L::splat(0.0); 2]; R];
-        for block in 0..blocks {
-            for pair in 0..BLOCK / 2 {
-                let [low, high] = weights.words::<L>();
-                let (low, high, x) = (L::unpair(low), L::unpair(high), x.add(block * R).cast::<f32>().add(2 * pair));
-                accumulate::<L, R>(&mut sums, [low[0], high[0]], x);
-                accumulate::<L, R>(&mut sums, [low[1], high[1]], x.add(1));
-            }
-        }
-        sums
-    }
-}
-
-/// The same sums as [`Bf16`], two inputs an instruction.
-pub struct Bf16Pairs;
-
-impl Kernel for Bf16Pairs {
-    type Block = Pairs;
-
-    #[inline(always)]
-    unsafe fn multiply<L: Lanes, const R: usize>(mut weights: Reader, x: *const Pairs, blocks: usize) -> Sums<L, R> {
-        let mut sums = [[L::splat(0.0); 2]; R];
-        for block in 0..blocks {
-            for pair in 0..BLOCK / 2 {
-                let [low, high] = weights.words::<L>();
-                for row in 0..R {
-                    let x = L::splat_bits((*x.add(block * R + row)).0[pair]);
-                    sums[row] = [L::dot_pairs(sums[row][0], low, x), L::dot_pairs(sums[row][1], high, x)];
-                }
             }
         }
         sums

@@ -1,10 +1,12 @@
 //! Matmul: picks the kernel for a weight format, encodes the rows for it, and shares the panels among threads.
 
+mod bf16;
 mod grouped;
 mod inputs;
 mod kernels;
 mod minifloats;
 mod panels;
+mod squeeze;
 #[cfg(test)]
 mod tests;
 mod trellis;
@@ -12,10 +14,11 @@ mod trellis;
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use bf16::Bf16;
 pub use grouped::{Group, GroupedMatmul, multiply_groups};
 pub use inputs::{BLOCK, to_bf16};
-use inputs::{Block, with_remainders};
-use kernels::{AffineFloat, AffineInteger, Bf16, Bf16Pairs, Dense, Kernel, Reader};
+use inputs::{Block, Floats, Pairs, with_remainders};
+use kernels::{AffineFloat, AffineInteger, Dense, Kernel, Reader};
 use minifloats::{Float4, Float4Integer, Float8};
 pub use panels::Layout;
 use panels::{HALF, PANEL, group_inputs, with_bits};
@@ -57,8 +60,8 @@ trait Job {
 
 fn choose_kernel(format: Format, cpu: &Cpu, job: impl Job) {
     match (format, cpu.precision) {
-        (Format::Dense(Float::Bf16), _) if cpu.isa.registers().fast_pairs => job.run_with::<Bf16Pairs>(cpu),
-        (Format::Dense(Float::Bf16), _) => job.run_with::<Bf16>(cpu),
+        (Format::Dense(Float::Bf16), _) if cpu.isa.registers().fast_pairs => job.run_with::<Bf16<Pairs>>(cpu),
+        (Format::Dense(Float::Bf16), _) => job.run_with::<Bf16<Floats<true>>>(cpu),
         (Format::Dense(Float::F16), _) => job.run_with::<Dense<16>>(cpu),
         (Format::Dense(Float::F32) | Format::Trellis(_), _) => job.run_with::<Dense<32>>(cpu),
         (Format::Affine { bits, .. }, Precision::Auto) => {
@@ -164,7 +167,7 @@ impl<K: Kernel> Vectorised for PanelTask<'_, K> {
         // A panel is read once for each tile and vector. The next one is fetched a share in each of those sweeps, so
         // that memory is busy while the arithmetic runs, at any row count.
         let sweeps = self.tiles.count * (HALF / L::WIDTH);
-        let pace = 64usize.div_ceil(sweeps);
+        let (pace, share) = (64usize.div_ceil(sweeps), K::bytes_read(panel) / sweeps);
         let mut ahead = panel.as_ptr().wrapping_add(if sweeps == 1 { STREAM_AHEAD } else { bytes });
 
         for tile in 0..self.tiles.count {
@@ -182,7 +185,7 @@ impl<K: Kernel> Vectorised for PanelTask<'_, K> {
                         }
                     }
                 });
-                ahead = ahead.wrapping_add(bytes / sweeps);
+                ahead = ahead.wrapping_add(share);
             }
             let (outputs, first) = (self.layout.shape.outputs, self.panel * PANEL);
             for (row, terms) in rows.zip(results.chunks_mut(self.terms)) {

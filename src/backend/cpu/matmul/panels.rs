@@ -4,7 +4,7 @@
 //! | Format | A panel repeats |
 //! | --- | --- |
 //! | f32, f16 | one input: 32 values |
-//! | bf16 | two inputs: 32 words, the first input in the high half |
+//! | bf16 | two inputs: 32 words, the first input in the high half; then it is [squeezed](super::squeeze) |
 //! | affine | a group: 32 scales, 32 biases, and then its blocks of 32 inputs |
 //! | minifloat | 128 inputs: scales as `[group][output]`, then 4-bit blocks, or 32 bytes an input |
 //!
@@ -16,6 +16,7 @@
 use rayon::prelude::*;
 
 use super::inputs::{BLOCK, flush_tiny};
+use super::squeeze::{Squeeze, squeeze};
 use super::trellis;
 use crate::checkpoint::{Float, Format, Matrix, Minifloat, Scaling, Shape, code};
 
@@ -70,7 +71,7 @@ impl Layout {
         self.panels() * self.panel_bytes()
     }
 
-    /// Writes `part` as the outputs from `first` on, into panels that start zeroed.
+    /// Writes `part` as the outputs from `first` on, into panels that start zeroed. Parts come in order.
     pub fn pack(self, panels: &mut [u8], part: &Matrix, first: usize) {
         let end = first + part.shape.outputs;
         let touched = panels.par_chunks_mut(self.panel_bytes()).enumerate().take(end.div_ceil(PANEL));
@@ -78,8 +79,12 @@ impl Layout {
             if let Format::Trellis(format) = self.format {
                 return trellis::pack(panel, part, format, index * PANEL - first);
             }
-            for output in first.max(index * PANEL)..end.min((index + 1) * PANEL) {
+            let panel_end = self.shape.outputs.min((index + 1) * PANEL);
+            for output in first.max(index * PANEL)..end.min(panel_end) {
                 pack_output(panel, output % PANEL, part, output - first);
+            }
+            if self.format == Format::Dense(Float::Bf16) && end >= panel_end {
+                squeeze(panel);
             }
         });
     }
@@ -89,8 +94,9 @@ impl Layout {
         let (panel, lane) = (&panels[output / PANEL * self.panel_bytes()..][..self.panel_bytes()], output % PANEL);
         match self.format {
             Format::Dense(Float::Bf16) => {
-                let half = |input: usize| 2 * (input / 2 * PANEL + lane) + 1 - input % 2;
-                values.iter_mut().enumerate().for_each(|(input, value)| *value = Float::Bf16.read(panel, half(input)));
+                for (values, pair) in values.as_chunks_mut().0.iter_mut().zip(Squeeze::of(panel).pairs(lane)) {
+                    *values = [pair & 0xffff_0000, pair << 16].map(f32::from_bits);
+                }
             }
             Format::Dense(float) => {
                 values

@@ -1,10 +1,14 @@
 //! Every kernel on every instruction set, against the matmul written out plainly.
 
 use half::bf16;
+use proptest::prelude::*;
 
+use super::inputs::flush_tiny;
+use super::squeeze::Squeeze;
 use super::*;
 use crate::backend::cpu::tests::{FORMATS, NARROW_FORMATS, every_cpu};
 use crate::checkpoint::{self, Matrix, Minifloat, RandomWeights, Shape, Weights};
+use crate::sampling::mix;
 
 /// The definition of one output of one row.
 fn plainly(matrix: &Matrix, output: usize, x: &[f32], precision: Precision) -> f32 {
@@ -119,6 +123,50 @@ fn the_largest_codes_and_activations_do_not_saturate() {
     let mut sixes = RandomWeights::matrix_in(Format::Minifloat(Minifloat::Nvfp4), "w", SHAPE);
     sixes.data.to_mut().fill(0x77);
     assert_equals_definition(&sixes, &input);
+}
+
+/// Weights of either sign, of which about one in `rarity` is anywhere under the rest, which span `binades`.
+fn bf16_matrix(shape: Shape, seed: u64, top: u64, binades: u64, rarity: u64) -> Matrix<'static> {
+    let weights = (0..(shape.outputs * shape.inputs) as u64).map(|at| {
+        let random = mix(mix(seed) ^ at);
+        let below = (random >> 16) % if (random >> 40).is_multiple_of(rarity) { top + 1 } else { binades };
+        flush_tiny((random & 0x807f | top.saturating_sub(below) << 7) as u16)
+    });
+    let mut matrix = RandomWeights::matrix_in(Format::Dense(Float::Bf16), "w", shape);
+    matrix.data = weights.flat_map(u16::to_le_bytes).collect();
+    matrix
+}
+
+#[test]
+fn squeezed_panels_give_the_definition_s_bits() {
+    let matrix = bf16_matrix(SHAPE, 1, 127, 16, 500);
+    let (layout, panels) = pack(&matrix);
+    let first = Squeeze::of(&panels[..layout.panel_bytes()]);
+    let narrow = (0..SHAPE.inputs / 8).filter(|&run| first.is_narrow(run)).count();
+    assert!((8..28).contains(&narrow), "both kinds of run are needed, but {narrow} of 32 are narrow");
+    assert_eq!(first.runs.len(), layout.panel_bytes() - 128 * narrow);
+    assert_equals_definition(&matrix, &RandomWeights { format: FORMATS[0] }.vector("x", 26 * SHAPE.inputs).unwrap());
+}
+
+proptest! {
+    #![proptest_config(crate::testing::seeded(64))]
+
+    /// Infinities, NaNs and panels of zeros among them.
+    #[test]
+    fn squeezing_loses_no_bit(
+        (outputs, blocks) in (1..70usize, 1..30usize),
+        seed: u64,
+        top in prop_oneof![Just(0), Just(255), 70..255u64],
+        (binades, rarity) in (1..20u64, 1..2000u64),
+    ) {
+        let matrix = bf16_matrix(Shape { outputs, inputs: blocks * BLOCK }, seed, top, binades, rarity);
+        let ((layout, panels), mut values) = (pack(&matrix), vec![0.0; blocks * BLOCK]);
+        for output in 0..outputs {
+            layout.read_output(&panels, output, &mut values);
+            let bytes = values.iter().flat_map(|value| ((value.to_bits() >> 16) as u16).to_le_bytes());
+            prop_assert!(bytes.eq(matrix.row(output).iter().copied()), "output {output}");
+        }
+    }
 }
 
 #[test]
