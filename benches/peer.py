@@ -23,6 +23,7 @@ from pathlib import Path
 
 CONTEXT = 2048
 MODES = ("ours plain", "ours drafted", "peer plain", "peer drafted")
+DRAFTED_TARGETS = {"code": 1.6, "rewrite": 2.0}
 
 
 @dataclass
@@ -74,14 +75,15 @@ def watch_memory(server: Server, process: subprocess.Popen[bytes]) -> None:
             time.sleep(0.1)
 
 
-def shortfalls(cell: str, rates: dict[str, float]) -> list[str]:
-    targets = [("ours plain", "peer plain", 1.25 if cell == "prompt" else 1.05)]
+def shortfalls(cell: str, streams: int, rates: dict[str, float]) -> list[str]:
+    better = max("peer plain", "peer drafted", key=rates.__getitem__)
     if cell == "prompt":
-        targets.append(("ours drafted", "peer plain", 1.25))
+        targets = [("ours plain", better, 1.5), ("ours drafted", better, 1.5)]
+    elif streams > 1:
+        targets = [("ours drafted", better, 1.5), ("ours drafted", "ours plain", 0.95)]
     else:
-        targets.append(("ours drafted", "ours plain", 0.95))
-    if cell in ("code", "rewrite"):
-        targets.append(("ours drafted", max("peer plain", "peer drafted", key=rates.__getitem__), 1.3))
+        targets = [("ours plain", "peer plain", 1.2), ("ours drafted", "ours plain", 0.95)]
+        targets += [("ours drafted", better, DRAFTED_TARGETS[cell])] if cell in DRAFTED_TARGETS else []
     ratios = [(ours, other, rates[ours] / rates[other], target) for ours, other, target in targets]
     return [
         f"{ours} is {ratio:.2f}x {other}, under {target}x" for ours, other, ratio, target in ratios if ratio < target
@@ -117,7 +119,7 @@ def main() -> int:
                 runs[mode].append(rate(args.binary, server, cell, [*load, *flags]))
             rates = {mode: statistics.median(runs[mode]) for mode in MODES}
             print(f"{label:<14}" + "".join(f"{rates[mode]:>14.1f}" for mode in MODES), flush=True)
-            missed += [f"{label}: {shortfall}" for shortfall in shortfalls(cell, rates)]
+            missed += [f"{label}: {shortfall}" for shortfall in shortfalls(cell, args.streams, rates)]
         print(f"tensorfold held at most {own.peak_bytes / 1e6:.0f} MB, mapped files aside")
     print("\n".join(missed) or "Every speed target is met.")
     return int(bool(missed))
