@@ -126,6 +126,20 @@ fn neither_the_tower_nor_two_ranks_change_a_reply() {
 }
 
 #[test]
+fn an_offloaded_tower_changes_no_reply_and_its_faults_fail_only_images() {
+    let [(_, kept), (dir, offloaded)] = [&[][..], &["--vision-offload"]].map(|flags| start("qwen3_5", flags));
+    for images in [&["small.png", "large.png"][..], &[], &["middling.png"]] {
+        let [first, second] = [&kept, &offloaded].map(|it| ask(it, json!([question(images)]), json!({})));
+        assert_eq!(first["choices"], second["choices"]);
+    }
+    let config = dir.path().join("config.json");
+    std::fs::write(&config, std::fs::read_to_string(&config).unwrap() + "\n").unwrap();
+    let (status, reply) = offloaded.post("chat/completions", "", json!({"messages": [question(&["greys.png"])]}));
+    assert!(status == 500 && reply.to_string().contains("has changed since the model loaded"), "{reply}");
+    ask(&offloaded, json!([question(&[])]), json!({}));
+}
+
+#[test]
 fn images_share_their_tokens_and_the_oldest_become_notes() {
     let dir = with_tower("qwen3_5");
     let flags = ["--vision", "--vision-max-images", "2", "--vision-image-tokens", "64"];

@@ -1,5 +1,6 @@
 //! From flags to a running engine: checks everything that it can, downloads, fits the memory, and loads.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -74,7 +75,6 @@ struct Placed {
     fit: Fit,
     runner: Box<dyn Runner>,
     drafter: Option<(Prepared, Box<dyn Runner>)>,
-    encoder: Option<Box<dyn Encoder>>,
 }
 
 struct Started {
@@ -120,7 +120,8 @@ impl ModelArgs {
     /// As rank 0. Without `disk`, nothing is written there or read.
     pub fn load(&self, (mut backend, described): Opened, team: &Team, disk: Option<&DiskArgs>) -> Result<Loaded> {
         self.join(backend.as_mut(), team)?;
-        let backend = backend.as_ref();
+        let shared: Arc<dyn Backend> = backend.into();
+        let backend = shared.as_ref();
         let generation = &described.checkpoint.generation;
         let mut chat = Chat::load(&described.checkpoint.dir, &generation.end_tokens)?;
         let fetched @ Fetched { target, sight, stamp, .. } = &self.fetch(backend, &described, team)?;
@@ -136,7 +137,10 @@ impl ModelArgs {
         let (fingerprint, ranks) = (target.fingerprint(backend)?, team.rank().count);
         let disk = disk.and_then(|disk| disk.settings(&described.name, format!("{fingerprint}\n{stamp}"), ranks));
 
-        let start = |placed| self.start(backend, team, target, placed, disk.clone());
+        let start = |placed| {
+            let encoder = sight.as_ref().map(|sight| sight.encoder(&shared, &described.checkpoint)).transpose()?;
+            self.start(backend, team, target, placed, encoder, disk.clone())
+        };
         let Started { engine, drafts, cache, sequences, budget } = self.place_and(sizing, team, fetched, start)?;
         let mut context = format!("{} tokens", engine.context());
         if self.asked_context().is_none() && engine.context() < window {
@@ -254,7 +258,8 @@ impl ModelArgs {
         backend: &dyn Backend,
         team: &Team,
         target: &Compiled,
-        Placed { budget, fit, runner, drafter, encoder }: Placed,
+        Placed { budget, fit, runner, drafter }: Placed,
+        encoder: Option<Box<dyn Encoder>>,
         disk: Option<DiskSettings>,
     ) -> Result<Started> {
         let limits = Limits { context: fit.context, vocabulary: target.program.vocabulary() };
@@ -306,9 +311,7 @@ fn place(sizing: Sizing, team: &Team, target: &Compiled, drafter: Option<&Prepar
             Err(error) => Err(error.context(format!("cannot load the drafter, {}", drafter.name))),
         });
         let drafter = drafter.transpose()?;
-        let tower = sizing.sight.filter(|_| team.leads()).map(|sight| sight.load(backend)).transpose()?;
-        let encoder = tower.map(|tower| Box::new(tower) as Box<dyn Encoder>);
-        Ok(Placed { budget, fit: Fit { context, pages, sequences }, runner, drafter, encoder })
+        Ok(Placed { budget, fit: Fit { context, pages, sequences }, runner, drafter })
     };
     // Only a GPU with memory of its own leaves the host room to cache the files, and all of them must be wanted.
     let reads_all = !backend.shares_host_memory() && team.rank().is_alone() && target.on_disk()?.is_none();

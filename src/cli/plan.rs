@@ -85,7 +85,7 @@ impl Plan {
             ("Device", backend.device()),
             ("Weights", format!("{} ({})", size(weights), target.format_names()?)),
         ];
-        let tower = sight.as_ref().map(|sight| sight.bytes(backend.as_ref())).transpose()?;
+        let tower = sight.as_ref().map(|sight| sight.budgeted_bytes(backend.as_ref())).transpose()?;
         let beside = [
             ("Drafter", drafter.map_or("none".into(), |drafter| format!("{} ({})", size(drafts), drafter.name))),
             ("Workspace", size(fixed - weights - drafts - tower.unwrap_or(0))),
@@ -96,7 +96,11 @@ impl Plan {
             let (row, output) = (size(row_bytes), size(output_bytes));
             ("Traffic", format!("{gathers} gathers a pass; {row} a row to each other rank, and {output} more to draw"))
         });
-        let tower = tower.map(|bytes| ("Vision", format!("{}, with its own workspace", size(bytes))));
+        let tower = sight.as_ref().map(|sight| {
+            let outside = if sight.is_offloaded { ", outside the budget and only while it reads" } else { "" };
+            sight.bytes(backend.as_ref()).map(|it| ("Vision", format!("{}, with its own workspace{outside}", size(it))))
+        });
+        let tower = tower.transpose()?;
         let on_disk = target.on_disk()?.map(|words| ("On disk", words));
         let lines = model.into_iter().chain(tables).chain(on_disk).chain(tower).chain(beside).chain(traffic);
         let mut text: String = lines.map(|(label, value)| format!("{label:12}{value}\n")).collect();

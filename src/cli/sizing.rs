@@ -62,7 +62,7 @@ impl Sizing<'_> {
         let mut budget = target.budget(self.backend, largest)?;
         drafter.map(|drafter| drafter.charge(&mut budget, self.backend, largest)).transpose()?;
         let sight = self.sight.filter(|_| self.device.seat.rank.index == 0);
-        budget.fixed += sight.map_or(Ok(0), |sight| sight.bytes(self.backend))?;
+        budget.fixed += sight.map_or(Ok(0), |sight| sight.budgeted_bytes(self.backend))?;
         if self.backend.shares_host_memory() {
             budget.free /= self.device.seat.neighbours();
         }

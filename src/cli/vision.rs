@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::builder::RangedU64ValueParser;
 
 use super::compiled::Compiled;
 use super::fetch::Described;
 use crate::backend::Backend;
-use crate::checkpoint::{ProcessorSettings, Rearranged, Weights};
+use crate::checkpoint::{Checkpoint, ProcessorSettings, Rearranged, Weights};
 use crate::models::vision::{Running, Tower};
-use crate::program::{Capacity, Picture};
+use crate::program::{Capacity, Encoder, Picture, Pixels};
 use crate::server::{Fetcher, Room, Vision};
 
 /// A tower's scratch is set aside for an image of up to so many tokens.
@@ -33,13 +33,27 @@ pub struct VisionArgs {
     #[arg(long, value_name = "N", default_value_t = MOST_TOKENS_EACH)]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(Picture::MOST as u64..=65_536))]
     vision_image_tokens: usize,
+    /// Leave the tower out of the memory budget, and load it only while there are images to read
+    #[arg(long)]
+    vision_offload: bool,
 }
 
 /// A tower that is compiled for its weights.
+#[derive(Clone)]
 pub struct Sight {
     pub tower: Tower,
+    pub is_offloaded: bool,
     compiled: Compiled,
     capacity: Capacity,
+}
+
+/// A tower that is on the device only while it is needed.
+struct Offloaded {
+    backend: Arc<dyn Backend>,
+    sight: Sight,
+    /// With its stamp when the model loaded.
+    checkpoint: (Checkpoint, String),
+    running: Option<Running>,
 }
 
 impl VisionArgs {
@@ -49,7 +63,9 @@ impl VisionArgs {
 
     /// None unless it is on. Without the weights, it is good for its sizes only.
     pub fn sight(&self, described: &Described) -> Result<Option<Sight>> {
-        let sight = || Sight::new(described, self.most_tokens_each(), false);
+        let sight = || -> Result<Sight> {
+            Ok(Sight { is_offloaded: self.vision_offload, ..Sight::new(described, self.most_tokens_each(), false)? })
+        };
         self.is_on().then(sight).transpose().with_context(|| format!("--vision cannot be used with {}", described.name))
     }
 
@@ -80,6 +96,7 @@ impl Sight {
         Ok(Self {
             compiled: Compiled::new(tower.program.clone(), weights, None)?,
             tower,
+            is_offloaded: false,
             capacity: Tower::capacity(tokens),
         })
     }
@@ -92,8 +109,40 @@ impl Sight {
         Ok(self.compiled.fixed_bytes(backend, self.capacity)? + pages + on_host)
     }
 
+    pub fn budgeted_bytes(&self, backend: &dyn Backend) -> Result<usize> {
+        if self.is_offloaded { Ok(0) } else { self.bytes(backend) }
+    }
+
+    /// An offloaded tower is loaded here too, and let go, so that one that cannot load stops the start.
+    pub fn encoder(&self, backend: &Arc<dyn Backend>, checkpoint: &Checkpoint) -> Result<Box<dyn Encoder>> {
+        let running = self.load(backend.as_ref())?;
+        if !self.is_offloaded {
+            return Ok(Box::new(running));
+        }
+        let checkpoint = (Checkpoint::open(&checkpoint.dir)?, checkpoint.stamp()?);
+        Ok(Box::new(Offloaded { backend: backend.clone(), sight: self.clone(), checkpoint, running: None }))
+    }
+
     pub fn load(&self, backend: &dyn Backend) -> Result<Running> {
         let runner = self.compiled.load(backend, self.capacity).context("cannot load the vision tower")?;
         Running::new(self.tower.clone(), runner, self.compiled.weights.as_ref())
+    }
+}
+
+impl Encoder for Offloaded {
+    fn set_needed(&mut self, needed: bool) -> Result<()> {
+        if !needed {
+            self.running = None;
+        } else if self.running.is_none() {
+            let (checkpoint, stamp) = &self.checkpoint;
+            let is_same = checkpoint.stamp().is_ok_and(|now| now == *stamp);
+            ensure!(is_same, "the file that holds the vision tower has changed since the model loaded");
+            self.running = Some(self.sight.load(self.backend.as_ref())?);
+        }
+        Ok(())
+    }
+
+    fn encode(&mut self, pixels: &Pixels) -> Result<Vec<f32>> {
+        self.running.as_mut().context("the vision tower is not loaded")?.encode(pixels)
     }
 }

@@ -43,6 +43,11 @@ impl Shown {
         keys[start - 1..end].iter_mut().zip(words).for_each(|(key, word)| *key = word);
     }
 
+    /// Whether the tower has yet to encode it, for a lane that has so many tokens `stored`.
+    pub(super) fn is_awaited(&self, stored: usize) -> bool {
+        self.rows.is_none() && stored < self.picture.positions().end
+    }
+
     /// Gives those of a pass's rows that are its own their values. The rows hold these `positions`, from `first_row` on.
     pub(super) fn give(
         &mut self,

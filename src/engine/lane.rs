@@ -269,6 +269,10 @@ impl Lane {
         window.first_draft = batch.recur(self.home, std::mem::take(&mut self.replay), window.chunk);
     }
 
+    pub fn needs_encoder(&self) -> bool {
+        self.restore.is_none() && self.images.iter().any(|image| image.is_awaited(self.stored))
+    }
+
     /// After [`Self::join`]. An image is encoded when a pass first reaches it, and so never if it came from the cache.
     pub fn show(&mut self, batch: &mut Batch, window: &Window, encoder: &mut dyn Encoder) -> Result<()> {
         batch.show(self.images.iter().map(|image| image.picture).collect());

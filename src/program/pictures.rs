@@ -66,6 +66,11 @@ pub struct Pixels {
 
 /// A vision tower on a device.
 pub trait Encoder: Send {
+    /// Says whether any image awaits it, so that it may leave the device meanwhile. An error is only that image's.
+    fn set_needed(&mut self, _needed: bool) -> Result<()> {
+        Ok(())
+    }
+
     /// The values of each row that the image becomes, one after another. An error is the device's.
     fn encode(&mut self, pixels: &Pixels) -> Result<Vec<f32>>;
 }

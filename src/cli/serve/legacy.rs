@@ -23,8 +23,6 @@ pub struct LegacyArgs {
     #[arg(long, hide = true)]
     no_update_check: bool,
     #[arg(long, hide = true)]
-    vision_offload: bool,
-    #[arg(long, hide = true)]
     dashboard: bool,
 }
 
@@ -41,7 +39,6 @@ impl LegacyArgs {
             (self.prefill_fp8, "prefill-fp8", "a prompt has a reply's arithmetic, which `--precision checkpoint` sets"),
             (self.no_prefill_fp8, "no-prefill-fp8", "a prompt always has a reply's arithmetic"),
             (self.no_update_check, "no-update-check", "the server never checks for updates"),
-            (self.vision_offload, "vision-offload", "the tower stays on the device, within the memory budget"),
             (self.dashboard, "dashboard", "/dashboard is always served"),
         ];
         flags.into_iter().filter(|flag| flag.0).map(|(_, flag, why)| format!("--{flag} changes nothing: {why}."))

@@ -89,6 +89,7 @@ impl Scheduler {
         if self.running.iter().all(Lane::is_decoding) || self.memory.is_saving_overdue() {
             self.memory.write_some(self.running.is_empty())?;
         }
+        self.ready_encoder()?;
         if self.running.iter().all(|lane| lane.restore.is_some()) {
             return Ok(());
         }
@@ -104,7 +105,16 @@ impl Scheduler {
                 self.memory.publish(lane)?;
             }
         }
-        self.report(progress)
+        self.report(progress)?;
+        self.ready_encoder()
+    }
+
+    /// A tower that cannot be had fails only the requests that need it.
+    fn ready_encoder(&mut self) -> Result<()> {
+        let needed = self.running.iter().any(Lane::needs_encoder);
+        let Some(Err(error)) = self.encoder.as_mut().map(|encoder| encoder.set_needed(needed)) else { return Ok(()) };
+        let end = |lane: &Lane| lane.needs_encoder().then(|| Err(format!("{error:#}")));
+        self.report(self.running.iter().map(|lane| Progress { end: end(lane), ..Progress::default() }).collect())
     }
 
     /// Fails every request, now and later.

@@ -205,3 +205,40 @@ fn refusal(image: &Image, reason: impl std::fmt::Display) -> ApiError {
     let part = image.field.trim_end_matches(".type");
     ApiError::invalid(format!("could not process image {part}: {reason}")).about(part)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::chat::Role;
+
+    #[test]
+    fn a_request_is_told_to_wait_while_others_hold_the_pixels_or_the_fetches() {
+        let vision = Vision {
+            framing: Framing { block: 8, least_area: 64, most_area: 1 << 16, pads: false },
+            colours: [[0.5; 3]; 2],
+            markers: [1, 2, 3],
+            most_images: 1,
+            tokens: 64,
+            most_tokens_each: 64,
+            fetcher: Some(Fetcher::public()),
+            room: Room::default(),
+        };
+        let read = |url: &str| {
+            let images = vec![Image { note: 0..0, url: Some(url.into()), field: "image".into(), is_asked: true }];
+            vision.read(&mut [Message { images, ..Message::new(Role::User, "") }])
+        };
+        let is_busy = |url: &str| read(url).is_err_and(|error| format!("{error:?}").contains("server_busy"));
+        let file = std::fs::read("tests/fixtures/images/small.png").unwrap();
+        let inline = format!("data:image/png;base64,{}", BASE64.encode(file));
+
+        let first = read(&inline).unwrap();
+        let _rest = vision.room.pixels.hold(MOST_PIXEL_BYTES - first[0].pixels.rgb.len()).unwrap();
+        assert!(is_busy(&inline));
+        drop(first);
+        let fetches = vision.room.fetching.hold(MOST_FETCHING).unwrap();
+        // It is refused before any connection is tried.
+        assert!(is_busy("no-url") && read(&inline).is_ok());
+        drop(fetches);
+        assert!(!is_busy("no-url"));
+    }
+}
