@@ -48,6 +48,13 @@ impl Content {
         self.images.push(Image { note, url, field: part.name("type"), is_asked: false });
     }
 
+    /// A part with OpenAI's `image_url`, which is an object in one dialect and a string in the other.
+    pub fn image_url(&mut self, mut part: Fields) {
+        let mut given = part.take("image_url").unwrap_or_default();
+        let url = given.get_mut("url").map(Value::take).unwrap_or(given);
+        self.image(&part, serde_json::from_value(url).ok());
+    }
+
     /// `what` is the kind of `part`, such as `audio`.
     pub fn omit(&mut self, part: &Fields, what: &str) {
         self.line(&format!("[{what} left out: this model reads text only]"));
@@ -100,12 +107,6 @@ impl From<String> for Content {
     fn from(text: String) -> Self {
         Self { text, ..Self::default() }
     }
-}
-
-/// OpenAI's `image_url`, which is an object in one dialect and a string in the other.
-pub fn image_url(part: &mut Fields) -> Option<String> {
-    let mut given = part.take("image_url")?;
-    serde_json::from_value(given.get_mut("url").map(Value::take).unwrap_or(given)).ok()
 }
 
 /// The list of parts in `field`, where a string is short for one text part.

@@ -81,6 +81,11 @@ impl Fields {
         self.take(field).map(|value| Self::nested(&self.name(field), value)).transpose()
     }
 
+    /// An absent one has no fields.
+    pub fn object_or_empty(&mut self, field: &str) -> Result<Self, ApiError> {
+        Ok(self.object(field)?.unwrap_or_else(|| Self::root(Map::new())))
+    }
+
     pub fn required_object(&mut self, field: &str) -> Result<Self, ApiError> {
         self.object(field)?.ok_or_else(|| self.error(field, "is required"))
     }

@@ -175,7 +175,7 @@ fn router(served: Arc<Served>) -> Router {
         .route("/", get(status::health))
         .route("/api/hello", get(status::health))
         .with_state(served.clone());
-    gate::guard(routes.merge(responses::routes(served.responses.clone())).merge(messages::routes()), served)
+    gate::guard(routes.merge(responses::routes()).merge(messages::routes()), served)
 }
 
 fn unix_time() -> u64 {

@@ -15,7 +15,7 @@ pub struct Record {
     /// In the reply's id too.
     pub id: String,
     pub arrived: Instant,
-    pub metrics: Arc<Metrics>,
+    metrics: Arc<Metrics>,
     route: String,
     /// A poll or a probe, which is worth a line only if it is refused, and not for coming early.
     routine: bool,

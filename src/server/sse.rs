@@ -6,12 +6,12 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use serde_json::Value;
 use tokio::time::{Instant, timeout_at};
 
 use super::error::ApiError;
-use super::generation::Update;
+use super::generation::{Generation, Update};
 
 /// The longest silence. What breaks it is a real event, since some clients count no comment line as activity.
 const HEARTBEAT: Duration = Duration::from_secs(5);
@@ -42,6 +42,15 @@ impl Events {
     pub fn done(&mut self) {
         self.0 += "data: [DONE]\n\n";
     }
+}
+
+/// Translates a whole reply and sends nothing, for a dialect whose unstreamed reply is what its events add up to.
+pub async fn absorb<T: Translator>(generation: Generation, mut translator: T) -> Result<T, ApiError> {
+    let mut updates = generation.updates();
+    while let Some(update) = updates.try_next().await? {
+        translator.update(update, &mut Events::default());
+    }
+    Ok(translator)
 }
 
 /// A closed connection drops `updates`.

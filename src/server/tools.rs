@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::error::ApiError;
 use super::fields::Fields;
-use crate::chat::{Tool, ToolCall};
+use crate::chat::{Tool, ToolCall, ToolChoice};
 
 pub const MAX_TOOLS: usize = 1024;
 const MAX_SCHEMA_BYTES: usize = 256 << 10;
@@ -47,12 +47,27 @@ pub fn custom(tool: &mut Fields) -> Result<Tool, ApiError> {
     })
 }
 
-pub fn call(id: String, name: String, arguments: &str) -> ToolCall {
-    ToolCall { id, name, arguments: arguments.into() }
+/// OpenAI's words for a `tool_choice` that names no tool.
+pub fn mode(word: &str) -> Option<ToolChoice> {
+    match word {
+        "auto" => Some(ToolChoice::Auto),
+        "none" => Some(ToolChoice::None),
+        "required" => Some(ToolChoice::Required),
+        _ => None,
+    }
+}
+
+/// An earlier call's arguments as text. A string passes unchecked, since a client may keep a call that was cut short.
+pub fn arguments(given: Option<Value>) -> String {
+    match given {
+        Some(Value::String(text)) => text,
+        Some(parsed) => parsed.to_string(),
+        None => "{}".into(),
+    }
 }
 
 pub fn custom_call(id: String, name: String, input: &str) -> ToolCall {
-    call(id, name, &json!({INPUT: input}).to_string())
+    ToolCall { id, name, arguments: json!({INPUT: input}).to_string() }
 }
 
 pub(super) fn check_limits(tools: &[Tool]) -> Result<(), ApiError> {

@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use super::error::ApiError;
 use super::fields::Fields;
 use super::{Served, tools, unsupported, vision};
-use crate::chat::{Conversation, Effort, Encoded, Plan, Prompt, Role, RuleField, Rules, ToolChoice};
+use crate::chat::{Conversation, Effort, Encoded, Format, Plan, Prompt, Role, RuleField, Rules, ToolChoice};
 use crate::engine::{Priority, Refusal, Shown, Turns};
 use crate::sampling::{Penalties, Sampling, Scoring, seed_from_prompt};
 pub use foreign::OTHER_DIALECTS;
@@ -195,6 +195,12 @@ pub fn stops(fields: &mut Fields, field: &str) -> Result<Vec<String>, ApiError> 
 pub fn effort(fields: &mut Fields, field: &str) -> Result<Option<Effort>, ApiError> {
     let rule = "must be none, minimal, low, medium, high, xhigh or max";
     fields.take_as(field, rule, |effort| effort.as_str()?.parse().ok())
+}
+
+/// The `schema` of a `json_schema` format.
+pub fn schema(format: &mut Fields) -> Result<Format, ApiError> {
+    let schema = format.take("schema").filter(Value::is_object);
+    schema.map(Format::JsonSchema).ok_or_else(|| format.error("schema", "must be an object"))
 }
 
 /// Agents add a system message after a tool's result, which does not end the loop.

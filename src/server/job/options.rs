@@ -24,7 +24,6 @@ pub struct Options {
 
 impl Options {
     pub fn parse(fields: &mut Fields) -> Result<Self, ApiError> {
-        let positive = |value| number(&value).map(|x| x as f32).filter(|x| (0.01..=100.0).contains(x));
         Ok(Self {
             preferences: Preferences {
                 temperature: fields.number("temperature")?,
@@ -37,7 +36,7 @@ impl Options {
             penalties: Penalties {
                 presence: fields.number_in("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0),
                 frequency: fields.number_in("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0),
-                repetition: fields.take_as("repetition_penalty", "must be from 0.01 to 100", positive)?.unwrap_or(1.0),
+                repetition: fields.number_in("repetition_penalty", 0.01..=100.0)?.unwrap_or(1.0),
                 bias: biases(fields)?,
             },
             draft: fields.boolean("draft")?,

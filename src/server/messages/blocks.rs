@@ -2,13 +2,11 @@
 
 use std::collections::HashMap;
 
-use serde_json::Value;
-
 use crate::chat::{Effort, Message, Opening, Role, Tool, ToolCall};
 use crate::server::content::{Content, History, parts};
 use crate::server::error::ApiError;
 use crate::server::fields::Fields;
-use crate::server::job;
+use crate::server::{job, tools};
 
 /// Claude Code opens its system text with a line that differs between requests, which would leave them no shared
 /// prefix.
@@ -169,11 +167,7 @@ fn assistant(blocks: Vec<Fields>, history: &mut History) -> Result<(), ApiError>
             "tool_use" => message.calls.push(ToolCall {
                 id: block.required_string("id")?,
                 name: block.required_string("name")?,
-                arguments: match block.take("input") {
-                    // A client may keep what it got of a call that was cut short.
-                    Some(Value::String(broken)) => broken,
-                    input => input.map_or_else(|| "{}".into(), |input| input.to_string()),
-                },
+                arguments: tools::arguments(block.take("input")),
             }),
             // From a session that began on Anthropic's servers. The text around them says what came of them.
             "redacted_thinking" | "server_tool_use" | "mcp_tool_use" => {}

@@ -31,7 +31,7 @@ async fn create(incoming: Incoming) -> Result<Response, ApiError> {
     if streamed {
         return Ok(sse::respond(generation.updates(), reply));
     }
-    Ok(Json(reply.whole(generation.updates()).await?).into_response())
+    Ok(Json(sse::absorb(generation, reply).await?.into_json()).into_response())
 }
 
 async fn count_tokens(incoming: Incoming) -> Result<Json<Value>, ApiError> {

@@ -1,6 +1,5 @@
 //! A job's updates as a message. The whole message is what its events add up to, so one type makes both.
 
-use futures_util::{Stream, TryStreamExt};
 use serde_json::{Value, json};
 
 use crate::chat::{Piece, parsed_arguments};
@@ -46,15 +45,9 @@ impl Reply {
         Self { message, blocks: Vec::new(), open: false }
     }
 
-    pub async fn whole(
-        mut self,
-        mut updates: impl Stream<Item = Result<Update, ApiError>> + Unpin,
-    ) -> Result<Value, ApiError> {
-        while let Some(update) = updates.try_next().await? {
-            self.update(update, &mut Events::default());
-        }
+    pub fn into_json(mut self) -> Value {
         self.message["content"] = self.blocks.iter().map(Block::to_json).collect();
-        Ok(self.message)
+        self.message
     }
 
     fn begin(&mut self, kind: Kind, events: &mut Events) {

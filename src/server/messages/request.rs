@@ -21,7 +21,7 @@ pub fn job(mut fields: Fields, max_tokens: Option<usize>) -> Result<Job, ApiErro
     check_context_edits(&mut fields)?;
     let tools = client_tools(&mut fields)?;
     let (thinking, budget) = thinking(&mut fields, max_tokens)?;
-    let mut output = fields.object("output_config")?.unwrap_or_else(|| Fields::root(Default::default()));
+    let mut output = fields.object_or_empty("output_config")?;
     let effort = job::effort(&mut output, "effort")?;
     let turns = Turns::read(&mut fields, &tools)?;
     let conversation = Conversation {
@@ -114,14 +114,12 @@ fn schema(mut format: Fields) -> Result<Format, ApiError> {
     if format.required_string("type")? != "json_schema" {
         return Err(format.error("type", "must be json_schema"));
     }
-    let schema = format.take("schema").filter(Value::is_object);
-    schema.map(Format::JsonSchema).ok_or_else(|| format.error("schema", "must be an object"))
+    job::schema(&mut format)
 }
 
 /// The history is never edited, so only the edit that keeps everything is honoured.
 fn check_context_edits(fields: &mut Fields) -> Result<(), ApiError> {
-    let Some(mut management) = fields.object("context_management")? else { return Ok(()) };
-    for mut edit in management.objects("edits")?.unwrap_or_default() {
+    for mut edit in fields.object_or_empty("context_management")?.objects("edits")?.unwrap_or_default() {
         let keeps_all = edit.take("keep").is_some_and(|keep| keep == "all" || keep == json!({"type": "all"}));
         if !(edit.required_string("type")?.starts_with("clear_thinking") && keeps_all) {
             return Err(ApiError::unsupported(&edit.name("type"), "edit the history in the client"));

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::chat::{Message, Role, ToolCall};
-use crate::server::content::{Content, History, image_url, parts};
+use crate::server::content::{Content, History, parts};
 use crate::server::error::ApiError;
 use crate::server::fields::Fields;
 use crate::server::job::MAX_MESSAGES;
@@ -52,10 +52,7 @@ fn content(message: &mut Fields) -> Result<Content, ApiError> {
     for mut part in parts(message, "content")? {
         match part.required_string("type")?.as_str() {
             kind @ ("text" | "refusal") => content.text(&part.required_string(kind)?),
-            "image_url" => {
-                let url = image_url(&mut part);
-                content.image(&part, url);
-            }
+            "image_url" => content.image_url(part),
             "input_audio" => content.omit(&part, "audio"),
             "file" => content.omit(&part, "file"),
             kind => return Err(ApiError::unsupported(&part.name("type"), &format!("send text parts, not {kind:.40}"))),
@@ -75,10 +72,6 @@ fn call(mut call: Fields) -> Result<ToolCall, ApiError> {
 }
 
 fn function_call(id: String, mut function: Fields) -> Result<ToolCall, ApiError> {
-    let arguments = match function.take("arguments") {
-        Some(Value::String(text)) => text,
-        Some(parsed) => parsed.to_string(),
-        None => "{}".into(),
-    };
-    Ok(tools::call(id, function.required_string("name")?, &arguments))
+    let arguments = tools::arguments(function.take("arguments"));
+    Ok(ToolCall { id, name: function.required_string("name")?, arguments })
 }

@@ -71,10 +71,7 @@ pub fn parse(route: Route, mut fields: Fields) -> Result<Asked, ApiError> {
     if (1 + more_prompts.len()) * candidates > MAX_REPLIES {
         return Err(fields.error("prompt", &format!("asks for more than the limit of {MAX_REPLIES} replies in all")));
     }
-    let usage_chunk = match fields.object("stream_options")? {
-        Some(mut options) => options.boolean("include_usage")?.unwrap_or(false),
-        None => false,
-    };
+    let usage_chunk = fields.object_or_empty("stream_options")?.boolean("include_usage")?.unwrap_or(false);
     let delivery = match fields.boolean("stream")? {
         Some(true) if candidates > keep => return Err(fields.error("best_of", "cannot be streamed")),
         Some(true) => Delivery::Streamed { usage_chunk },

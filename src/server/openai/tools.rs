@@ -61,11 +61,9 @@ impl Offer {
 fn choice(fields: &mut Fields, field: &str) -> Result<Option<ToolChoice>, ApiError> {
     let Some(choice) = fields.take(field) else { return Ok(None) };
     let parsed = match choice.as_str() {
-        Some("auto") => Some(ToolChoice::Auto),
-        Some("none") => Some(ToolChoice::None),
-        Some("required") => Some(ToolChoice::Required),
-        _ if choice["type"] == "allowed_tools" => allowed(choice.get("allowed_tools").unwrap_or(&choice)),
-        _ => name(&choice).map(ToolChoice::Named),
+        Some(word) => tools::mode(word),
+        None if choice["type"] == "allowed_tools" => allowed(choice.get("allowed_tools").unwrap_or(&choice)),
+        None => name(&choice).map(ToolChoice::Named),
     };
     let rule = "must be auto, none, required, one tool by its name, or allowed_tools with a mode and tools";
     parsed.map(Some).ok_or_else(|| fields.error(field, rule))

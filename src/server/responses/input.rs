@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::store::{Store, StoredInput};
 use super::toolbox::{self, Toolbox};
 use crate::chat::{Effort, Message, Role, ToolCall};
-use crate::server::content::{Content, History, image_url, parts};
+use crate::server::content::{Content, History, parts};
 use crate::server::error::ApiError;
 use crate::server::fields::Fields;
 use crate::server::generation::random_id;
@@ -115,7 +115,7 @@ impl Reading {
             "reasoning" => self.reasoning(item)?,
             "function_call" => {
                 let (id, name) = (item.required_string("call_id")?, toolbox::model_s_name(&mut item)?);
-                self.call(tools::call(id, name, &item.required_string("arguments")?));
+                self.call(ToolCall { id, name, arguments: item.required_string("arguments")? });
             }
             "custom_tool_call" => {
                 let (id, name) = (item.required_string("call_id")?, toolbox::model_s_name(&mut item)?);
@@ -123,7 +123,8 @@ impl Reading {
             }
             "tool_search_call" => {
                 let arguments = item.take("arguments").unwrap_or_else(|| json!({})).to_string();
-                self.call(tools::call(item.string("call_id")?.unwrap_or_default(), toolbox::SEARCH.into(), &arguments));
+                let id = item.string("call_id")?.unwrap_or_default();
+                self.call(ToolCall { id, name: toolbox::SEARCH.into(), arguments });
             }
             "function_call_output" | "custom_tool_call_output" => {
                 let output = content(&mut item, "output")?;
@@ -202,10 +203,7 @@ fn content(item: &mut Fields, field: &str) -> Result<Content, ApiError> {
         match part.required_string("type")?.as_str() {
             "input_text" | "output_text" | "text" => content.text(&part.required_string("text")?),
             "refusal" => content.text(&part.required_string("refusal")?),
-            "input_image" => {
-                let url = image_url(&mut part);
-                content.image(&part, url);
-            }
+            "input_image" => content.image_url(part),
             "input_audio" => content.omit(&part, "audio"),
             "input_file" => content.omit(&part, "file"),
             // Codex passes on what one agent wrote to another under this name. Nothing here encrypted it.

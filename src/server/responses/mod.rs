@@ -12,9 +12,6 @@ mod stored;
 mod tests;
 mod toolbox;
 
-use std::sync::Arc;
-
-use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
@@ -29,17 +26,17 @@ use reply::Reply;
 use request::Request;
 pub use store::Store;
 
-pub fn routes(store: Arc<Store>) -> Router {
+pub fn routes() -> Router {
     Router::new()
         .route("/responses", post(create))
         .route("/responses/input_tokens", post(count_tokens))
         .route("/responses/{id}", get(stored::retrieve).delete(stored::delete))
         .route("/responses/{id}/input_items", get(stored::input_items))
-        .with_state(store)
 }
 
-async fn create(State(store): State<Arc<Store>>, incoming: Incoming) -> Result<Response, ApiError> {
-    let prepared = incoming.prepare(move |exchange, fields| {
+async fn create(incoming: Incoming) -> Result<Response, ApiError> {
+    let prepared = incoming.prepare(|exchange, fields| {
+        let store = exchange.served.responses.clone();
         let Request { job, streamed, settings, toolbox, input } = Request::parse(fields, &store)?;
         let input = input.map(|input| input.held_in(&exchange.served.intake)).transpose()?;
         let model = exchange.model(job.model.as_deref());
@@ -52,14 +49,15 @@ async fn create(State(store): State<Arc<Store>>, incoming: Incoming) -> Result<R
     });
     match prepared.await? {
         (Ok(generation), reply, true) => Ok(sse::respond(generation.updates(), reply)),
-        (Ok(generation), reply, false) => Ok(Json(reply.whole(generation.updates()).await?).into_response()),
+        (Ok(generation), reply, false) => Ok(Json(sse::absorb(generation, reply).await?.into_json()).into_response()),
         // Codex knows an overflow only as a failed response.
         (Err(error), reply, true) if error.is_overflow() => Ok(sse::respond(stream::iter([Err(error)]), reply)),
         (Err(error), ..) => Err(error),
     }
 }
 
-async fn count_tokens(State(store): State<Arc<Store>>, incoming: Incoming) -> Result<Json<Value>, ApiError> {
-    let tokens = incoming.prepare(move |exchange, fields| exchange.prompt_tokens(Request::parse(fields, &store)?.job));
+async fn count_tokens(incoming: Incoming) -> Result<Json<Value>, ApiError> {
+    let tokens = incoming
+        .prepare(|exchange, fields| exchange.prompt_tokens(Request::parse(fields, &exchange.served.responses)?.job));
     Ok(Json(json!({"object": "response.input_tokens", "input_tokens": tokens.await?.len()})))
 }

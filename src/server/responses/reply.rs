@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use futures_util::{Stream, TryStreamExt};
 use serde_json::{Value, json};
 
 use super::item::{Body, Event, Item};
@@ -56,14 +55,8 @@ impl Reply {
         Self { key, response, finished: 0, open: None, logprobs, toolbox, sequence_number: 0, storage }
     }
 
-    pub async fn whole(
-        mut self,
-        mut updates: impl Stream<Item = Result<Update, ApiError>> + Unpin,
-    ) -> Result<Value, ApiError> {
-        while let Some(update) = updates.try_next().await? {
-            self.update(update, &mut Events::default());
-        }
-        Ok(self.response)
+    pub fn into_json(self) -> Value {
+        self.response
     }
 
     fn begin(&mut self, body: Body, events: &mut Events) {

@@ -43,7 +43,7 @@ impl Request {
 
         let mut reading = Reading::new(fields.string("instructions")?);
         let mut toolbox = Toolbox::new(fields.objects("tools")?.unwrap_or_default())?;
-        let mut reasoning = fields.object("reasoning")?.unwrap_or_else(|| Fields::root(Default::default()));
+        let mut reasoning = fields.object_or_empty("reasoning")?;
         unsupported::refuse(&mut reasoning, &[("mode", &["\"standard\""])])?;
         reading.effort = job::effort(&mut reasoning, "effort")?;
         input.read(&mut reading, &mut toolbox)?;
@@ -113,15 +113,11 @@ fn scoring(fields: &mut Fields) -> Result<Option<Scoring>, ApiError> {
 }
 
 fn format(fields: &mut Fields) -> Result<Option<Format>, ApiError> {
-    let Some(mut text) = fields.object("text")? else { return Ok(None) };
-    let Some(mut format) = text.object("format")? else { return Ok(None) };
+    let Some(mut format) = fields.object_or_empty("text")?.object("format")? else { return Ok(None) };
     match format.required_string("type")?.as_str() {
         "text" => Ok(None),
         "json_object" => Ok(Some(Format::JsonObject)),
-        "json_schema" => match format.take("schema") {
-            Some(schema) if schema.is_object() => Ok(Some(Format::JsonSchema(schema))),
-            _ => Err(format.error("schema", "must be an object")),
-        },
+        "json_schema" => job::schema(&mut format).map(Some),
         _ => Err(format.error("type", "must be text, json_object or json_schema")),
     }
 }

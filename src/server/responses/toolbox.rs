@@ -89,13 +89,9 @@ impl Toolbox {
 
     pub fn choice(&self, fields: &mut Fields) -> Result<ToolChoice, ApiError> {
         let mut choice = match fields.take("tool_choice").unwrap_or_else(|| "auto".into()) {
-            Value::String(mode) => {
-                return match mode.as_str() {
-                    "auto" => Ok(ToolChoice::Auto),
-                    "none" => Ok(ToolChoice::None),
-                    "required" => Ok(ToolChoice::Required),
-                    _ => Err(fields.error("tool_choice", "must be auto, none, required or an object")),
-                };
+            Value::String(word) => {
+                let unknown = || fields.error("tool_choice", "must be auto, none, required or an object");
+                return tools::mode(&word).ok_or_else(unknown);
             }
             choice => Fields::nested("tool_choice", choice)?,
         };
