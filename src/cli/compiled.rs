@@ -46,14 +46,12 @@ impl Compiled {
 
     /// The same model, leaving these layers' outputs for a drafter.
     pub fn with_taps(&self, layers: &[usize]) -> Result<Self> {
-        let source = self.source.clone().with_taps(layers)?;
-        Ok(Self { program: source.clone().compile(self.weights.as_ref())?, source, ..self.clone() })
+        self.with_source(self.source.clone().with_taps(layers)?)
     }
 
     /// The same model, taking the rows of images.
     pub fn with_pictures(&self, axes: &[Axis]) -> Result<Self> {
-        let source = self.source.clone().with_pictures(axes);
-        Ok(Self { program: source.clone().compile(self.weights.as_ref())?, source, ..self.clone() })
+        self.with_source(self.source.clone().with_pictures(axes))
     }
 
     /// One rank's share of it.
@@ -65,9 +63,12 @@ impl Compiled {
     }
 
     /// The same drafter, ready for what it borrows from `target`.
-    pub fn borrowing_from(self, target: &Program) -> Result<Self> {
-        let source = self.source.borrowing_from(target)?;
-        Ok(Self { program: source.clone().compile(self.weights.as_ref())?, source, ..self })
+    pub fn borrowing_from(&self, target: &Program) -> Result<Self> {
+        self.with_source(self.source.clone().borrowing_from(target)?)
+    }
+
+    fn with_source(&self, source: Program) -> Result<Self> {
+        Ok(Self { program: source.clone().compile(self.weights.as_ref())?, source, ..self.clone() })
     }
 
     pub fn capacity(&self, backend: &dyn Backend, slots: usize, pages: usize, sequences: usize) -> Capacity {

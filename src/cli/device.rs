@@ -1,5 +1,6 @@
 //! The flags that choose a device and its arithmetic.
 
+use std::ops::RangeBounds;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -41,7 +42,7 @@ pub struct DeviceArgs {
     #[arg(long, value_name = "SECONDS", default_value_t = 900)]
     keep_warm: u64,
     /// CPU threads [default: one a physical core]
-    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=MOST_THREADS as u64))]
+    #[arg(long, value_name = "N", value_parser = within(1..=MOST_THREADS as u64))]
     threads: Option<usize>,
     /// `full` never rounds activations below 16 bits; `auto` uses int8 with quantised weights on the CPU;
     /// `checkpoint` is `full`, but for an FP8 checkpoint's own activations on a card with FP8 instructions
@@ -107,6 +108,10 @@ pub fn up_to(most: f32) -> impl Fn(&str) -> Result<f32, String> + Clone {
     move |text| {
         text.parse().ok().filter(|value| (0.0..=most).contains(value)).ok_or(format!("not a number from 0 to {most}"))
     }
+}
+
+pub fn within(range: impl RangeBounds<u64>) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(range)
 }
 
 /// A flag whose values are names, which keeps clap out of the modules that own their types.

@@ -28,9 +28,9 @@ impl Target {
         let target = &self.model.model;
         if is_url(target) {
             refuse_flags_of::<ModelArgs>(flags, "a URL, whose server is already set up")?;
+            return Ok((Client::new(target, self.api_key.as_deref())?, None));
         }
-        let own_server = if is_url(target) { None } else { Some(serve::start(&self.model)?) };
-        let client = Client::new(own_server.as_ref().map_or(target, |server| &server.url), self.api_key.as_deref())?;
-        Ok((client, own_server))
+        let server = serve::start(&self.model)?;
+        Ok((Client::new(&server.url, self.api_key.as_deref())?, Some(server)))
     }
 }

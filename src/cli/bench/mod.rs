@@ -5,9 +5,9 @@ mod url;
 
 use anyhow::Result;
 use clap::ArgMatches;
-use clap::builder::RangedU64ValueParser;
 
 use super::client::{MAX_STREAMS, is_url};
+use super::device::within;
 use super::refuse_flags_of;
 
 #[derive(clap::Args)]
@@ -17,7 +17,7 @@ pub struct Bench {
     target: String,
     /// How many streams run together
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "1")]
-    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_STREAMS as u64))]
+    #[arg(value_parser = within(1..=MAX_STREAMS as u64))]
     streams: Vec<usize>,
     /// Print JSON in place of a table
     #[arg(long)]

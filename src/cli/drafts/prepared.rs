@@ -87,7 +87,7 @@ impl Prepared {
     pub fn pair(target: &Compiled, drafter: Option<&Self>) -> Result<(Compiled, Option<Self>)> {
         let Some(drafter) = drafter else { return Ok((target.clone(), None)) };
         let target = target.with_taps(&drafter.taps)?;
-        let compiled = drafter.compiled.clone().borrowing_from(&target.program)?;
+        let compiled = drafter.compiled.borrowing_from(&target.program)?;
         Ok((target, Some(Self { compiled, ..drafter.clone() })))
     }
 

@@ -13,7 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::RangedU64ValueParser;
 
-use super::device::Seat;
+use super::device::{Seat, within};
 use crate::backend::ranks::{Ending, Meeting, Team};
 use crate::backend::select::keep_ranks_on_loopback;
 use crate::program::Rank;
@@ -47,7 +47,7 @@ pub struct RankArgs {
 }
 
 pub fn count() -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..=Rank::MOST as u64)
+    within(1..=Rank::MOST as u64)
 }
 
 /// Flags that have been checked.

@@ -7,19 +7,18 @@ mod tests;
 
 use anyhow::Result;
 use clap::ArgMatches;
-use clap::builder::RangedU64ValueParser;
 
 use super::client::MAX_STREAMS;
+use super::device::within;
 use super::target::Target;
 
 #[derive(clap::Args)]
 pub struct Verify {
     /// Requests sent at once, to compare with each alone
-    #[arg(long, value_name = "N", default_value_t = 4)]
-    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(2..=MAX_STREAMS as u64))]
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = within(2..=MAX_STREAMS as u64))]
     streams: usize,
     /// Tokens in each reply, as far as the context allows
-    #[arg(long, value_name = "N", default_value_t = 64, value_parser = RangedU64ValueParser::<usize>::new().range(2..))]
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = within(2..))]
     tokens: usize,
     #[command(flatten)]
     target: Target,

@@ -6,14 +6,13 @@ mod tower;
 use std::io::Write;
 
 use anyhow::{Context, Result, ensure};
-use clap::builder::RangedU64ValueParser;
 use indicatif::DecimalBytes;
 use serde::Serialize;
 
 use crate::backend::Backend;
 use crate::checkpoint::{RandomWeights, Shape};
 use crate::cli::compiled::Compiled;
-use crate::cli::device::DeviceArgs;
+use crate::cli::device::{DeviceArgs, within};
 use crate::cli::drafts::Prepared;
 use crate::cli::fetch::{self, Described};
 use crate::draft::{Bounds, Costs, Desk};
@@ -26,11 +25,11 @@ use streams::Streams;
 pub struct RoundArgs {
     /// Rows of each stream in a round: its pending token and a tree of drafts
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "1,2,4,8,16,32,64")]
-    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=512))]
+    #[arg(value_parser = within(1..=512))]
     rows: Vec<usize>,
     /// Tokens that each stream already has
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "1024")]
-    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=1 << 24))]
+    #[arg(value_parser = within(1..=1 << 24))]
     context: Vec<usize>,
     /// Sample with temperature 1, top-k 20 and top-p 0.95, instead of greedily
     #[arg(long)]

@@ -9,12 +9,12 @@ use std::io::Write;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
-use clap::builder::RangedU64ValueParser;
 use serde::Serialize;
 use serde_json::json;
 
 use super::median;
 use crate::cli::client::Client;
+use crate::cli::device::within;
 use measure::{Bench, Run};
 
 #[derive(clap::Args)]
@@ -24,13 +24,13 @@ pub struct UrlArgs {
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "code,chat,rewrite,prompt")]
     cells: Vec<Cell>,
     /// Tokens in each reply
-    #[arg(long, value_name = "N", default_value_t = 64, value_parser = within(2, 1 << 20))]
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = within(2..=1 << 20))]
     tokens: usize,
     /// Length of the prompt cell's prompt, as far as the context allows
-    #[arg(long, value_name = "N", default_value_t = 1024, value_parser = within(1, 1 << 21))]
+    #[arg(long, value_name = "N", default_value_t = 1024, value_parser = within(1..=1 << 21))]
     prompt_tokens: usize,
     /// Timed runs of each cell, after one warm-up
-    #[arg(long, value_name = "N", default_value_t = 5, value_parser = within(1, 1000))]
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = within(1..=1000))]
     reps: usize,
     /// Zero is greedy; the others sample with top-k 20 and top-p 0.95
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "1.0,0")]
@@ -44,10 +44,6 @@ pub struct UrlArgs {
     /// Bearer token
     #[arg(long, value_name = "KEY")]
     api_key: Option<String>,
-}
-
-fn within(least: u64, most: u64) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(least..=most)
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
