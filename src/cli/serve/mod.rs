@@ -13,11 +13,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use clap::builder::{NonEmptyStringValueParser, RangedU64ValueParser};
+use clap::builder::NonEmptyStringValueParser;
 use futures_util::FutureExt;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::oneshot;
 
+use super::device::{up_to, within};
 use super::load::{Loaded, ModelArgs};
 use super::ranks::{RankArgs, Venue};
 use super::sharing::DiskArgs;
@@ -52,10 +53,10 @@ pub struct Serve {
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
     /// The reply limit of requests that set none [default: the room left in the context]
-    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
+    #[arg(long, value_name = "N", value_parser = within(1..))]
     max_tokens: Option<usize>,
     /// How long replies in progress get to finish after SIGTERM or Ctrl-C
-    #[arg(long, value_name = "S", default_value = "5", value_parser = super::device::up_to(86_400.0))]
+    #[arg(long, value_name = "S", default_value = "5", value_parser = up_to(86_400.0))]
     drain_seconds: f32,
     #[command(flatten)]
     model: ModelArgs,
@@ -105,15 +106,17 @@ impl Serve {
         access::reload_on_hangup(access.keys.clone())?;
         let (ready, awaited) = oneshot::channel::<()>();
         let waiting = runtime.spawn(server::await_model(listener.try_clone()?, access.clone(), awaited.map(drop)));
-        let (opened, crew) = (self.model.open()?, venue.meet()?);
+        let opened = self.model.open()?;
+        let name = self.name.unwrap_or_else(|| opened.1.name.clone());
+        let aliases = aliases(&name, self.alias, &self.name_priority)?;
+        let crew = venue.meet()?;
         let mut loaded = self.model.load(opened, &crew.team, Some(&self.disk)).inspect_err(|it| crew.team.fail(it))?;
         let longest_round = loaded.longest_round;
         if let Some(file) = &self.chat_template {
             loaded.chat = loaded.chat.with_template(file)?;
         }
         let mut served = served(loaded, &self.model);
-        served.name = self.name.unwrap_or(served.name);
-        add_ids(&mut served, self.alias, self.name_priority)?;
+        (served.name, served.aliases, served.background) = (name, aliases, self.name_priority);
         served.preferences = self.sampling.preferences().or(served.preferences);
         served.reasoning = self.reasoning.reasoning();
         (served.max_tokens, served.seed_salt, served.access) = (self.max_tokens, seed_salt, access);
@@ -195,17 +198,18 @@ fn served(loaded: Loaded, args: &ModelArgs) -> Served {
     served
 }
 
-fn add_ids(served: &mut Served, aliases: Vec<String>, background: Vec<String>) -> Result<()> {
-    for alias in aliases {
-        if !served.ids().any(|id| id == alias) {
-            served.aliases.push(alias);
+/// The model's further ids, each once. Fails if `background` names an id that it does not have.
+fn aliases(name: &str, given: Vec<String>, background: &[String]) -> Result<Vec<String>> {
+    let mut aliases = Vec::new();
+    for alias in given {
+        if alias != name && !aliases.contains(&alias) {
+            aliases.push(alias);
         }
     }
-    if let Some(unknown) = background.iter().find(|&named| !served.ids().any(|id| id == named)) {
-        bail!("--name-priority names {unknown}, which is neither the model's name ({}) nor an --alias", served.name);
+    if let Some(unknown) = background.iter().find(|&id| id != name && !aliases.contains(id)) {
+        bail!("--name-priority names {unknown}, which is neither the model's name ({name}) nor an --alias");
     }
-    served.background = background;
-    Ok(())
+    Ok(aliases)
 }
 
 fn background_id(text: &str) -> Result<String, &'static str> {
