@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::partial::is_hash;
 use super::repo::{RepoId, is_commit};
 use super::settings::Settings;
-use super::{CARD, CHAT_FILES, CONFIGS, shards};
+use super::{CHAT_FILES, CONFIGS, EXTRAS, shards};
 
 /// A repository's folder, whoever filled it and however far.
 pub struct Downloaded {
@@ -59,10 +59,31 @@ impl Downloaded {
                 // Where a file system has no links, the blob itself is here.
                 Err(_) => {
                     name.ends_with(".safetensors")
-                        || [CONFIGS, CHAT_FILES, &[CARD, shards::INDEX]].concat().contains(&name)
+                        || [CONFIGS, CHAT_FILES, &EXTRAS, &[shards::INDEX]].concat().contains(&name)
                 }
             },
             _ => false,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn without_links_every_file_that_is_fetched_counts_as_its_own() {
+        let dir = tempfile::tempdir().unwrap();
+        let downloaded = Downloaded { id: "a/b".into(), folder: dir.path().into(), locks: PathBuf::new() };
+        let snapshot = Path::new("snapshots").join("0".repeat(40));
+        fs::create_dir_all(dir.path().join(&snapshot)).unwrap();
+        let is_own = |name: &str| {
+            fs::write(dir.path().join(&snapshot).join(name), "{}").unwrap();
+            downloaded.is_own_file(&snapshot.join(name))
+        };
+        for name in [CONFIGS, CHAT_FILES, &EXTRAS, &[shards::INDEX, shards::SINGLE]].concat() {
+            assert!(is_own(name), "{name}");
+        }
+        assert!(!is_own("notes.txt"));
     }
 }
