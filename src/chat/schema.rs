@@ -59,13 +59,18 @@ pub fn kinds_of_property(root: &Value, key: &str) -> Vec<Kind> {
 /// The kinds that one schema names itself.
 pub fn own_kinds(schema: &Value) -> Vec<Kind> {
     let mut kinds: Vec<_> = match &schema["type"] {
-        Value::Null => items(&schema["enum"]).iter().chain(schema.get("const")).map(Kind::of).collect(),
+        Value::Null => listed_values(schema).map(Kind::of).collect(),
         Value::Array(names) => names.iter().filter_map(Kind::named).collect(),
         name => Kind::named(name).into_iter().collect(),
     };
     // OpenAPI's way to say it.
     kinds.extend((schema["nullable"] == true).then_some(Kind::Null));
     kinds
+}
+
+/// Those of its `enum` and its `const`.
+pub fn listed_values(schema: &Value) -> impl Iterator<Item = &Value> {
+    items(&schema["enum"]).iter().chain(schema.get("const"))
 }
 
 /// `schemas`, and all that they are made of by `$ref`, `anyOf`, `oneOf` and `allOf`, each once.

@@ -1,11 +1,9 @@
 //! Finds a checkpoint's chat template and renders it as transformers does.
 
 use std::fmt::Write;
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, Error, ErrorKind};
@@ -20,10 +18,7 @@ const MAX_BYTES: u64 = 1 << 20;
 pub const DEEPSEEK_V4: &str = include_str!("deepseek_v4.jinja");
 
 pub fn read(path: &Path) -> Result<String> {
-    let mut source = String::new();
-    File::open(path)?.take(MAX_BYTES + 1).read_to_string(&mut source)?;
-    ensure!(source.len() as u64 <= MAX_BYTES, "it is over {} MiB", MAX_BYTES >> 20);
-    Ok(source)
+    String::from_utf8(json::bytes_within(path, MAX_BYTES)?).context("it is not UTF-8 text")
 }
 
 /// The template's text, from the first file that has one, or else the one that is built in for its family.

@@ -14,9 +14,7 @@ const MAX_BYTES: u64 = 64 << 20;
 /// Reads a file that holds one JSON object.
 pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let parse = || {
-        let mut bytes = Vec::new();
-        File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
-        ensure!(bytes.len() as u64 <= MAX_BYTES, "it is over {} MiB", MAX_BYTES >> 20);
+        let bytes = bytes_within(path, MAX_BYTES)?;
         let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0')).context("it is not UTF-8 text")?;
         // Editors on Windows add a byte order mark.
         let text = text.trim_start_matches('\u{feff}');
@@ -31,6 +29,14 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
 
 pub fn read_if_present<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     path.exists().then(|| read(path)).transpose()
+}
+
+/// The whole of a file, unless it is over `max_bytes`. The caller names it in an error.
+pub fn bytes_within(path: &Path, max_bytes: u64) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(max_bytes + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= max_bytes, "it is over {} MiB", max_bytes >> 20);
+    Ok(bytes)
 }
 
 /// Python writes `Infinity` and `NaN` bare, which JSON forbids. This spells them as transformers now does.

@@ -96,15 +96,7 @@ fn pack(dense: &Matrix, float: Float, bits: usize) -> Matrix<'static> {
         }
     });
     let format = Format::Affine { bits, group: GROUP, scales: float };
-    Matrix {
-        shape,
-        format,
-        data: data.into(),
-        scales: scales.into(),
-        biases: biases.into(),
-        factors: Vec::new(),
-        input_scale: None,
-    }
+    Matrix { scales: scales.into(), biases: biases.into(), ..Matrix::new(shape, format, data) }
 }
 
 fn widen(bytes: &[u8], float: Float) -> [f32; GROUP] {

@@ -13,7 +13,7 @@ use super::json_schema::{self, assertions, standing_alone};
 use super::source::{Source, literal};
 use crate::chat::reply::MAX_KEY_BYTES;
 use crate::chat::reply::gemma::QUOTE;
-use crate::chat::schema::{Kind, items, own_kinds, referent};
+use crate::chat::schema::{Kind, items, listed_values, own_kinds, referent};
 
 const OF_NUMBERS: [&str; 5] = ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"];
 const OF_OTHER_KINDS: [&str; 9] = [
@@ -123,13 +123,13 @@ impl Writer<'_, '_> {
 
     /// The properties come in alphabetical order, in which the template shows them and the model writes them.
     fn object(&mut self, schema: &Value) -> Result<String, String> {
-        let required: HashSet<_> = items(&schema["required"]).iter().filter_map(Value::as_str).collect();
+        let required: HashSet<_> = json_schema::required(schema).collect();
         let mut properties = json_schema::properties(schema);
         properties.sort_by_cached_key(|(key, _)| key.to_lowercase());
 
         // What may follow the opening brace, and what may follow an entry, built up from the last property.
         let (mut first, mut later) = (String::new(), String::new());
-        let others = schema.get("additionalProperties").unwrap_or(&Value::Bool(true));
+        let others = json_schema::other_properties(schema);
         if *others != false {
             let taken: Vec<_> = properties.iter().map(|(key, _)| literal(&format!("{key}:"))).collect();
             let key = match taken[..] {
@@ -160,7 +160,7 @@ fn listed(schema: &Value, kinds: &[Kind]) -> Option<Vec<String>> {
         Value::Null if kinds.contains(&Kind::Null) => Some(literal("null")),
         _ => None,
     };
-    items(&schema["enum"]).iter().chain(schema.get("const")).map(spelled).collect()
+    listed_values(schema).map(spelled).collect()
 }
 
 fn spelled_key(key: &str) -> String {

@@ -62,10 +62,18 @@ pub fn standing_alone(root: &Value, part: &Value) -> Value {
 
 /// The keys that an object's schema lists or requires, each with its own schema.
 pub fn properties(object: &Value) -> Vec<(&str, &Value)> {
-    let others = object.get("additionalProperties").unwrap_or(&Value::Bool(true));
     let listed = object["properties"].as_object().into_iter().flatten().map(|(key, schema)| (key.as_str(), schema));
-    let required = items(&object["required"]).iter().filter_map(Value::as_str);
-    listed.chain(required.filter(|key| object["properties"].get(key).is_none()).map(|key| (key, others))).collect()
+    let unlisted = required(object).filter(|key| object["properties"].get(key).is_none());
+    listed.chain(unlisted.map(|key| (key, other_properties(object)))).collect()
+}
+
+pub fn required(object: &Value) -> impl Iterator<Item = &str> {
+    items(&object["required"]).iter().filter_map(Value::as_str)
+}
+
+/// The schema of the properties that an object does not list.
+pub fn other_properties(object: &Value) -> &Value {
+    object.get("additionalProperties").unwrap_or(&Value::Bool(true))
 }
 
 /// The keywords of `schema` itself that restrict a value, in any draft.

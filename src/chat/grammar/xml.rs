@@ -12,7 +12,7 @@ use super::calls::Arguments;
 use super::json_schema::{self, assertions, standing_alone};
 use super::source::{Source, literal, without_tag};
 use crate::chat::reply::{ArgumentTags, MAX_KEY_BYTES, dsml, glm, xml};
-use crate::chat::schema::{Kind, branches, items, own_kinds, referent};
+use crate::chat::schema::{Kind, branches, listed_values, own_kinds, referent};
 
 /// How a syntax writes an argument.
 pub struct Spelling {
@@ -67,7 +67,7 @@ impl Spelling {
         if let Some(keyword) = assertions(object).into_iter().find(|keyword| !supported.contains(keyword)) {
             return Err(format!("{keyword} is not supported at the top of a schema in this model's calls"));
         }
-        let others = object.get("additionalProperties").unwrap_or(&Value::Bool(true));
+        let others = json_schema::other_properties(object);
         let properties = json_schema::properties(object);
 
         let mut arguments = Arguments { expression: String::new(), as_json: HashSet::new() };
@@ -79,7 +79,7 @@ impl Spelling {
             }
             arguments.expression = "ANY_ARGUMENT*".into();
         }
-        let required: HashSet<_> = items(&object["required"]).iter().filter_map(Value::as_str).collect();
+        let required: HashSet<_> = json_schema::required(object).collect();
         for (key, schema) in properties {
             if key.len() > MAX_KEY_BYTES || key.contains('\n') || key.contains(self.tags.key_end) {
                 return Err(format!("this model's calls cannot spell the property {:?}", format!("{key:.64}")));
@@ -139,8 +139,7 @@ impl Spelling {
                     }
                 }
             } else if only(&["type", "enum"]) || only(&["type", "const"]) {
-                let values = items(&node["enum"]).iter().chain(node.get("const"));
-                for value in values.filter(|value| kinds.contains(&Kind::of(value))) {
+                for value in listed_values(node).filter(|value| kinds.contains(&Kind::of(value))) {
                     let misread = |text: &str| {
                         text.contains(self.tags.value_end) || nullable && ["null", "None"].contains(&text.trim())
                     };

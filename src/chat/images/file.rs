@@ -9,7 +9,7 @@ use super::Size;
 use crate::program::Pixels;
 
 /// Room for a phone's largest photographs.
-pub const MOST_PIXELS: usize = 64_000_000;
+const MOST_PIXELS: usize = 64_000_000;
 const LONGEST_SIDE: usize = 32_768;
 
 #[derive(Debug, thiserror::Error)]

@@ -1,5 +1,7 @@
 //! The part of a reply after its reasoning: text, stop strings, and where calls begin.
 
+use std::ops::Range;
+
 use super::cursor::{Alternative, Cursor, Look, Miss};
 use super::{CALL, Callable, Event, Expected, Sink, Syntax, dsml, gemma, glm, inline, json, xml};
 
@@ -186,6 +188,12 @@ pub fn first_named(
         Ok(Opening { tool: Some(index), body, at })
     });
     heads.reduce(|found, next| found.otherwise(|| next)).unwrap_or(Err(Miss::No))
+}
+
+/// Gives `take` the next character of a call. The end of the reply closes the call instead.
+pub fn next_in_call(cursor: &mut Cursor, take: impl FnOnce(char, Range<usize>)) -> Look<Progress> {
+    let taken = cursor.next().map(|(character, range)| take(character, range));
+    taken.map(|()| Progress::Inside).otherwise(|| Ok(Progress::Closed))
 }
 
 pub struct Opening {

@@ -97,6 +97,16 @@ pub fn escaped(text: &str) -> String {
     quoted[1..quoted.len() - 1].into()
 }
 
+/// JSON's spelling of Python's three constants. Any other text stays as it is.
+pub fn from_python(text: &str) -> &str {
+    match text {
+        "True" => "true",
+        "False" => "false",
+        "None" => "null",
+        _ => text,
+    }
+}
+
 fn allows(kinds: &[Kind], kind: Kind) -> bool {
     kinds.is_empty() || kinds.contains(&kind) || (kind == Kind::Integer && kinds.contains(&Kind::Number))
 }
@@ -121,12 +131,7 @@ fn opens_json(text: &str) -> bool {
 
 /// The value as JSON, if it is of an allowed kind other than a string. Python's spellings need a declared kind.
 fn typed(kinds: &[Kind], text: &str) -> Option<String> {
-    let json = match text {
-        "True" if !kinds.is_empty() => "true",
-        "False" if !kinds.is_empty() => "false",
-        "None" if !kinds.is_empty() => "null",
-        _ => text,
-    };
+    let json = if kinds.is_empty() { text } else { from_python(text) };
     let kind = Kind::of(&serde_json::from_str(json).ok()?);
     (kind != Kind::String && allows(kinds, kind)).then(|| json.into())
 }

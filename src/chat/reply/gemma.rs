@@ -7,7 +7,7 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::answer::{self, Opening, Progress};
-use super::arguments::escaped;
+use super::arguments::{escaped, from_python};
 use super::cursor::{Alternative, Cursor, Look, Miss};
 use super::{Callable, Event, MAX_KEY_BYTES, Sink};
 
@@ -174,12 +174,7 @@ fn escape(cursor: Cursor<'_>) -> Respelled<'_> {
 fn scalar(cursor: Cursor<'_>) -> Respelled<'_> {
     let after = cursor.run(MAX_SCALAR_BYTES, |byte| byte.is_ascii_alphanumeric() || b"+-.".contains(byte));
     end_of_value(after)?;
-    let json = match &cursor.text[cursor.at..after.at] {
-        "True" => "true",
-        "False" => "false",
-        "None" => "null",
-        word => word,
-    };
+    let json = from_python(&cursor.text[cursor.at..after.at]);
     serde_json::from_str::<IgnoredAny>(json).map(|_| (json.into(), after)).map_err(|_| Miss::No)
 }
 
@@ -221,10 +216,7 @@ fn proper_value(cursor: Cursor) -> Look<()> {
 fn pass_on(cursor: &mut Cursor, out: Sink) -> Look<Progress> {
     let here = *cursor;
     match here.marker(CALL_END).otherwise(|| here.marker(CALL).map(|_| here)) {
-        Err(Miss::No) => {
-            let character = cursor.next().map(|(_, range)| out(Event::Json(range)));
-            character.map(|()| Progress::Inside).otherwise(|| Ok(Progress::Closed))
-        }
+        Err(Miss::No) => answer::next_in_call(cursor, |_, range| out(Event::Json(range))),
         after => {
             *cursor = after?;
             Ok(Progress::Closed)

@@ -83,7 +83,7 @@ impl Body {
             (*cursor, self.place) = (after, Place::BetweenValues);
             Progress::Inside
         });
-        closed.otherwise(|| self.read_character(cursor, out)).otherwise(|| Ok(Progress::Closed))
+        closed.otherwise(|| self.read_character(cursor, out))
     }
 
     fn open_value(&mut self, tool: &Callable, cursor: &mut Cursor, out: Sink) -> Look<Progress> {
@@ -95,11 +95,11 @@ impl Body {
     }
 
     fn read_character(&mut self, cursor: &mut Cursor, out: Sink) -> Look<Progress> {
-        let (character, range) = cursor.next()?;
-        if let Place::Json(nesting) = &mut self.place {
-            nesting.take(character);
-        }
-        out(Event::Value(range));
-        Ok(Progress::Inside)
+        answer::next_in_call(cursor, |character, range| {
+            if let Place::Json(nesting) = &mut self.place {
+                nesting.take(character);
+            }
+            out(Event::Value(range));
+        })
     }
 }

@@ -38,10 +38,7 @@ impl Body {
                     Ok(Progress::Inside)
                 }
                 Err(Miss::NotYet) => Err(Miss::NotYet),
-                Err(Miss::No) => {
-                    let character = cursor.next().map(|(_, range)| out(Event::Value(range)));
-                    character.map(|()| Progress::Inside).otherwise(|| Ok(Progress::Closed))
-                }
+                Err(Miss::No) => answer::next_in_call(cursor, |_, range| out(Event::Value(range))),
             },
         }
     }

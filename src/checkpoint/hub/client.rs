@@ -62,7 +62,6 @@ pub fn back_off(error: Error, failures: u32, attempts: u32) -> Result<()> {
     Ok(())
 }
 
-#[derive(Clone)]
 pub struct Client {
     agent: Agent,
     endpoint: String,

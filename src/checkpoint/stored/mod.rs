@@ -130,6 +130,11 @@ impl Stored {
         Ok(tensor)
     }
 
+    /// The shape to expect of a tensor that is read flattened: its own, if that has `len` values.
+    fn shape_with(&self, name: &str, len: usize) -> Vec<usize> {
+        self.shape(name).filter(|shape| shape.iter().product::<usize>() == len).unwrap_or(vec![len])
+    }
+
     fn float(&self, name: &str, shape: &[usize]) -> Result<Float> {
         match self.tensor(name, shape)?.dtype {
             Dtype::BF16 => Ok(Float::Bf16),
@@ -284,8 +289,7 @@ impl Weights for Stored {
     }
 
     fn integers(&self, name: &str, len: usize) -> Result<Option<Vec<u64>>> {
-        let stored = self.shape(name).filter(|shape| shape.iter().product::<usize>() == len);
-        let values: Vec<i64> = match self.tensor(name, &stored.unwrap_or(vec![len]))?.dtype {
+        let values: Vec<i64> = match self.tensor(name, &self.shape_with(name, len))?.dtype {
             Dtype::I64 | Dtype::U64 => bytemuck::pod_collect_to_vec(self.bytes(name)),
             Dtype::I32 | Dtype::U32 => {
                 bytemuck::pod_collect_to_vec::<_, i32>(self.bytes(name)).into_iter().map(i64::from).collect()
@@ -300,8 +304,7 @@ impl Weights for Stored {
         if let Some(signs) = self.signs(name, len)? {
             return Ok(signs);
         }
-        let stored = self.shape(name).filter(|shape| shape.iter().product::<usize>() == len);
-        let dtype = match self.float(name, &stored.unwrap_or(vec![len]))? {
+        let dtype = match self.float(name, &self.shape_with(name, len))? {
             Float::Bf16 => DType::BF16,
             Float::F16 => DType::F16,
             Float::F32 => DType::F32,
