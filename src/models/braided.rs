@@ -5,14 +5,11 @@ use anyhow::{Result, ensure};
 use serde::Deserialize;
 
 use super::Tensors;
-use super::decoder::{check_power_of_two, check_size};
+use super::decoder::{PROJECTIONS, check_power_of_two, check_size};
 use crate::checkpoint::Config;
 use crate::program::{
     Braid, BufferId, Builder, Curve, Experts, ExpertsSpec, Gating, Index, STREAMS, View, WeighingSpec,
 };
-
-/// An MLP's gate, up and down projections, in most checkpoints and in DeepSeek's own.
-const PROJECTIONS: [[&str; 3]; 2] = [["gate_proj", "up_proj", "down_proj"], ["w1", "w3", "w2"]];
 
 /// Their configs, under the names and defaults of transformers.
 #[derive(Deserialize)]
@@ -73,10 +70,7 @@ impl Braided {
     }
 
     pub fn mlp(&self, b: &mut Builder, x: BufferId, module: &str, inner: usize, tensors: Tensors) -> View {
-        let [gate, up, down] = projections(module, tensors).map(|part| format!("{module}.{part}"));
-        let [gate, up] = [gate, up].map(|module| b.linear(x, &module, inner));
-        let hidden = b.glu(gate, up, self.curve());
-        b.linear(hidden, &down, self.hidden_size)
+        b.gated_mlp(x, module, projections(module, tensors), inner, self.curve())
     }
 
     pub fn experts(&self, b: &mut Builder, x: BufferId, module: &str, gating: Gating, tensors: Tensors) -> View {
@@ -132,6 +126,7 @@ impl Braided {
     }
 }
 
+/// DeepSeek's own checkpoints have other names for an MLP's gate, up and down projections.
 fn projections(module: &str, tensors: Tensors) -> [&'static str; 3] {
-    PROJECTIONS[usize::from(tensors(&format!("{module}.w1.weight")).is_some())]
+    if tensors(&format!("{module}.w1.weight")).is_some() { ["w1", "w3", "w2"] } else { PROJECTIONS }
 }

@@ -5,11 +5,17 @@ use std::collections::HashMap;
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
-use super::Model;
 use super::mixture::Mixture;
 use super::rope::RopeConfig;
+use super::{Model, Tensors};
 use crate::checkpoint::Config;
 use crate::program::{AttentionSpec, BufferId, Builder, Curve, RopeId, View};
+
+/// An MLP's, in most checkpoints.
+pub const PROJECTIONS: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
+/// Where transformers, MLX and a text-only checkpoint keep the model and its head.
+const NAMINGS: [(&str, &str); 3] =
+    [("model.language_model", "lm_head"), ("language_model.model", "language_model.lm_head"), ("model", "lm_head")];
 
 /// Its config, under the names and defaults of transformers.
 #[derive(Deserialize)]
@@ -50,6 +56,11 @@ pub struct Layout {
     pub model: &'static str,
     pub head: &'static str,
     pub gain_offset: f32,
+}
+
+/// Where a checkpoint keeps the model, which has this `norm`, and its head.
+pub fn naming(tensors: Tensors, norm: &str) -> (&'static str, &'static str) {
+    NAMINGS.into_iter().find(|(model, _)| tensors(&format!("{model}.{norm}.weight")).is_some()).unwrap_or(NAMINGS[0])
 }
 
 impl Decoder {
@@ -130,9 +141,7 @@ impl Decoder {
     }
 
     fn dense_mlp(&self, b: &mut Builder, x: BufferId, module: &str) -> View {
-        let [gate, up] = ["gate", "up"].map(|name| b.linear(x, &format!("{module}.{name}_proj"), self.inner()));
-        let hidden = b.glu(gate, up, Curve::SILU);
-        b.linear(hidden, &format!("{module}.down_proj"), self.hidden_size)
+        b.gated_mlp(x, module, PROJECTIONS, self.inner(), Curve::SILU)
     }
 
     /// Of the MLP that every row takes.

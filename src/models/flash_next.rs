@@ -5,8 +5,8 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::decoder::{Decoder, check_power_of_two, check_size};
-use super::qwen3_5::{self, Hybrid, NAMINGS};
+use super::decoder::{self, Decoder, check_power_of_two, check_size};
+use super::qwen3_5::{self, Hybrid};
 use super::{Model, Tensors};
 use crate::checkpoint::{Config, Shape};
 use crate::program::{
@@ -74,8 +74,7 @@ pub fn build(config: &Config, tensors: Tensors) -> Result<Model> {
 
 /// Where a checkpoint keeps the model and its head.
 pub fn naming(tensors: Tensors) -> (&'static str, &'static str) {
-    let has_mixer = |model: &str| tensors(&format!("{model}.hyper_connection_mixer.hc_norm.weight")).is_some();
-    NAMINGS.into_iter().find(|(model, _)| has_mixer(model)).unwrap_or(NAMINGS[0])
+    decoder::naming(tensors, "hyper_connection_mixer.hc_norm")
 }
 
 impl FlashNext {

@@ -7,16 +7,14 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::decoder::check_size;
+use super::decoder::{PROJECTIONS, check_size, naming};
+use super::mixture::Stacking;
 use super::rope::RopeParameters;
 use super::{Model, Tensors};
 use crate::checkpoint::Config;
 use crate::program::{
     Addition, AttentionSpec, BufferId, Builder, Curve, Experts, ExpertsSpec, Gating, Rope, Stream, VectorId, View,
 };
-
-/// Where transformers, MLX and a text-only checkpoint keep the model.
-const NAMINGS: [&str; 3] = ["model.language_model", "language_model.model", "model"];
 
 /// Its config, under the names and defaults of transformers.
 #[derive(Deserialize)]
@@ -53,12 +51,8 @@ pub struct Gemma {
     is_assistant: bool,
     #[serde(skip)]
     layers: Vec<Layer>,
-    /// MLX keeps the experts' gates and up projections apart, and transformers together.
     #[serde(skip)]
-    is_split: bool,
-    /// Checkpoints in NVFP4, FP8 and EXL3 have modules for each expert, under this one of a layer's.
-    #[serde(skip)]
-    unstacked: Option<&'static str>,
+    stacking: Stacking,
 }
 
 #[derive(Clone, Copy, Default, Deserialize)]
@@ -78,11 +72,9 @@ struct Layer {
 
 pub fn build(config: &Config, tensors: Tensors) -> Result<Model> {
     let mut gemma = Gemma::parse(config, false)?;
-    let model = NAMINGS.into_iter().find(|model| tensors(&format!("{model}.norm.weight")).is_some());
-    let model = model.unwrap_or(NAMINGS[0]);
-    gemma.is_split = tensors(&format!("{model}.layers.0.experts.switch_glu.gate_proj.weight")).is_some();
-    let has_first = |parent: &&str| tensors(&format!("{model}.layers.0.{parent}.0.gate_proj.weight")).is_some();
-    gemma.unstacked = ["experts", "moe.experts"].into_iter().find(has_first);
+    let (model, _) = naming(tensors, "norm");
+    let first = format!("{model}.layers.0");
+    gemma.stacking = Stacking::find(tensors, &first, "experts.switch_glu", &["experts", "moe.experts"]);
 
     let (mut b, table) = (Builder::default(), format!("{model}.embed_tokens"));
     let stream = b.embed(&table, gemma.vocab_size, gemma.hidden_size);
@@ -127,10 +119,10 @@ impl Gemma {
             }
             let inputs = b.sandwich(&stream, addition, &gains, self.epsilon());
 
-            let dense = self.mlp(b, inputs[0], &name("mlp"));
+            let dense = b.gated_mlp(inputs[0], &name("mlp"), PROJECTIONS, self.intermediate_size, Curve::GELU);
             let branches = match inputs[1..] {
                 [router, experts] => {
-                    let routed = self.experts(b, router, experts, &name);
+                    let routed = self.experts(b, router, experts, &format!("{model}.layers.{index}"));
                     let gains = [1, 2].map(|which| self.gain(b, &name(&format!("post_feedforward_layernorm_{which}"))));
                     vec![(dense, Some(gains[0])), (routed, Some(gains[1]))]
                 }
@@ -165,33 +157,17 @@ impl Gemma {
         b.linear(mixed, &name("o_proj"), self.hidden_size)
     }
 
-    fn mlp(&self, b: &mut Builder, x: BufferId, module: &str) -> View {
-        let [gate, up] =
-            ["gate", "up"].map(|name| b.linear(x, &format!("{module}.{name}_proj"), self.intermediate_size));
-        let hidden = b.glu(gate, up, Curve::GELU);
-        b.linear(hidden, &format!("{module}.down_proj"), self.hidden_size)
-    }
-
-    /// `name` gives the layer's modules.
-    fn experts(&self, b: &mut Builder, router: BufferId, x: BufferId, name: &dyn Fn(&str) -> String) -> View {
+    fn experts(&self, b: &mut Builder, router: BufferId, x: BufferId, layer: &str) -> View {
         let [count, chosen, inner] = self.mixture().map(|(_, size)| size);
-        let scores = b.linear(router, &name("router.proj"), count);
-        let stack = |part: &str| vec![name(&format!("experts.{part}"))];
-        let split = |part: &str| match self.unstacked {
-            Some(parent) => (0..count).map(|at| name(&format!("{parent}.{at}.{part}"))).collect(),
-            None => stack(&format!("switch_glu.{part}")),
-        };
-        let (first, down) = match self.is_split || self.unstacked.is_some() {
-            true => ([split("gate_proj"), split("up_proj")].concat(), split("down_proj")),
-            false => (stack("gate_up_proj"), stack("down_proj")),
-        };
+        let scores = b.linear(router, &format!("{layer}.router.proj"), count);
+        let [first, down] = self.stacking.modules(layer, count);
         let spec = ExpertsSpec {
             first,
             down,
             inner,
             chosen,
             gating: Gating::Softmax,
-            scales: Some(b.vector(name("router.per_expert_scale"), count, 0.0)),
+            scales: Some(b.vector(format!("{layer}.router.per_expert_scale"), count, 0.0)),
             curve: Some(Curve::GELU),
             shared: None,
             shared_gate: None,

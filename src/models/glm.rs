@@ -5,8 +5,7 @@ use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
 
 use super::braided::Braided;
-use super::decoder::{check_power_of_two, check_size};
-use super::qwen3_5::NAMINGS;
+use super::decoder::{check_power_of_two, check_size, naming};
 use super::{Model, Tensors};
 use crate::checkpoint::{Config, Shape};
 use crate::program::{
@@ -44,7 +43,7 @@ struct Linear {
 }
 
 pub fn build(config: &Config, tensors: Tensors) -> Result<Model> {
-    let (glm, (model, head)) = (Glm::parse(config)?, naming(tensors));
+    let (glm, (model, head)) = (Glm::parse(config)?, naming(tensors, "norm"));
     let (braided, settings, mut b) = (&glm.braided, &glm.settings, Builder::default());
     let layers = braided.num_hidden_layers;
     let attends =
@@ -80,11 +79,6 @@ pub fn build(config: &Config, tensors: Tensors) -> Result<Model> {
     b.end_layers_with(x);
     let logits = b.linear(x, head, braided.vocab_size);
     Ok(Model { program: b.finish(logits), context: braided.max_position_embeddings })
-}
-
-/// Where a checkpoint keeps the model and its head.
-pub fn naming(tensors: Tensors) -> (&'static str, &'static str) {
-    NAMINGS.into_iter().find(|(model, _)| tensors(&format!("{model}.norm.weight")).is_some()).unwrap_or(NAMINGS[0])
 }
 
 /// Whether each layer is of the second of two `known` kinds.

@@ -3,7 +3,8 @@
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
-use super::decoder::check_size;
+use super::Tensors;
+use super::decoder::{PROJECTIONS, check_size};
 use crate::program::{BufferId, Builder, Curve, Experts, ExpertsSpec, Gating, View};
 
 #[derive(Deserialize)]
@@ -13,12 +14,44 @@ pub struct Mixture {
     moe_intermediate_size: usize,
     pub shared_expert_intermediate_size: usize,
     norm_topk_prob: Option<bool>,
-    /// MLX keeps the gates and the up projections apart, and transformers together.
     #[serde(skip)]
-    pub is_split: bool,
-    /// Checkpoints in NVFP4, FP8 and EXL3 have modules for each expert.
-    #[serde(skip)]
-    pub is_unstacked: bool,
+    pub stacking: Stacking,
+}
+
+/// How a checkpoint stores gated experts.
+#[derive(Clone, Copy, Default)]
+pub enum Stacking {
+    /// As transformers does, with each expert's gate and up projection together.
+    #[default]
+    Joined,
+    /// As MLX does, with a stack for each projection under this module.
+    Split(&'static str),
+    /// As NVFP4, FP8 and EXL3 do, with modules for each expert under this one.
+    Unstacked(&'static str),
+}
+
+impl Stacking {
+    /// Under `module`, given the family's names for the last two kinds.
+    pub fn find(tensors: Tensors, module: &str, split: &'static str, unstacked: &[&'static str]) -> Self {
+        let has = |parent: &str| tensors(&format!("{module}.{parent}.gate_proj.weight")).is_some();
+        match unstacked.iter().find(|parent| has(&format!("{parent}.0"))) {
+            Some(parent) => Self::Unstacked(parent),
+            None if has(split) => Self::Split(split),
+            None => Self::Joined,
+        }
+    }
+
+    /// The `first` and `down` of an [`ExpertsSpec`].
+    pub fn modules(self, module: &str, count: usize) -> [Vec<String>; 2] {
+        let [gates, ups, down] = match self {
+            Self::Joined => return ["gate_up_proj", "down_proj"].map(|part| vec![format!("{module}.experts.{part}")]),
+            Self::Split(parent) => PROJECTIONS.map(|part| vec![format!("{module}.{parent}.{part}")]),
+            Self::Unstacked(parent) => {
+                PROJECTIONS.map(|part| (0..count).map(|at| format!("{module}.{parent}.{at}.{part}")).collect())
+            }
+        };
+        [[gates, ups].concat(), down]
+    }
 }
 
 impl Mixture {
@@ -36,14 +69,7 @@ impl Mixture {
         let name = |part: &str| format!("{module}.{part}");
         let (scores, shared_gate) =
             (b.linear(x, &name("gate"), self.num_experts), b.linear(x, &name("shared_expert_gate"), 1));
-        let each = |part: &str| Vec::from_iter((0..self.num_experts).map(|at| name(&format!("experts.{at}.{part}"))));
-        let (first, down) = match self.is_split {
-            _ if self.is_unstacked => ([each("gate_proj"), each("up_proj")].concat(), each("down_proj")),
-            true => {
-                (vec![name("switch_mlp.gate_proj"), name("switch_mlp.up_proj")], vec![name("switch_mlp.down_proj")])
-            }
-            false => (vec![name("experts.gate_up_proj")], vec![name("experts.down_proj")]),
-        };
+        let [first, down] = self.stacking.modules(module, self.num_experts);
         let spec = ExpertsSpec {
             first,
             down,

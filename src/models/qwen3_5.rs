@@ -4,15 +4,11 @@
 use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
 
-use super::decoder::{Decoder, Layout, check_size};
-use super::mixture::Mixture;
+use super::decoder::{Decoder, Layout, check_size, naming};
+use super::mixture::{Mixture, Stacking};
 use super::{Model, Tensors};
 use crate::checkpoint::Config;
 use crate::program::{BufferId, Builder, DeltaShape, Opening, View};
-
-/// Where transformers, MLX and a text-only checkpoint keep the model and its head.
-pub const NAMINGS: [(&str, &str); 3] =
-    [("model.language_model", "lm_head"), ("language_model.model", "language_model.lm_head"), ("model", "lm_head")];
 
 /// What `output_gate_type` may be.
 const GATES: [&str; 2] = ["swish", "silu"];
@@ -67,9 +63,8 @@ pub fn decoder(config: &Config) -> Result<Decoder> {
 
 /// Notes how the layers after `prefix` store their experts.
 pub fn find_experts(decoder: &mut Decoder, tensors: Tensors, prefix: &str) {
-    let is_split = tensors(&format!("{prefix}layers.0.mlp.switch_mlp.gate_proj.weight")).is_some();
-    let is_unstacked = tensors(&format!("{prefix}layers.0.mlp.experts.0.gate_proj.weight")).is_some();
-    decoder.mixture.iter_mut().for_each(|it| (it.is_split, it.is_unstacked) = (is_split, is_unstacked));
+    let stacking = Stacking::find(tensors, &format!("{prefix}layers.0.mlp"), "switch_mlp", &["experts"]);
+    decoder.mixture.iter_mut().for_each(|mixture| mixture.stacking = stacking);
 }
 
 /// Its offset of gains holds for a head stored among its tensors too.
@@ -97,8 +92,7 @@ impl Hybrid {
     /// transformers stores a gain less one, and MLX the gain itself. Only the convolutions' shapes tell them apart.
     fn layout(&self, tensors: Tensors, attends: &[bool]) -> Result<Layout> {
         let delta_layer = attends.iter().position(|&attends| !attends);
-        let present = NAMINGS.into_iter().find(|(model, _)| tensors(&format!("{model}.norm.weight")).is_some());
-        let (model, head) = present.unwrap_or(NAMINGS[0]);
+        let (model, head) = naming(tensors, "norm");
         let name = delta_layer.map(|layer| format!("{model}.layers.{layer}.linear_attn.conv1d.weight"));
         let (channels, taps) = (self.shape().channels(), self.linear_conv_kernel_dim);
         let gain_offset = match name.and_then(|name| Some((tensors(&name)?, name))) {

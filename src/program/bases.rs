@@ -80,8 +80,7 @@ impl Program {
     }
 
     fn rotated_experts(&mut self, op: Experts) -> Result<Experts> {
-        let projections = 1 + usize::from(op.curve.is_some());
-        let (first, first_basis) = self.padded(unstacked(&self.matrices[op.first.0], projections * op.count()))?;
+        let (first, first_basis) = self.padded(unstacked(&self.matrices[op.first.0], op.projections() * op.count()))?;
         let (down, down_basis) = self.padded(unstacked(&self.matrices[op.down.0], op.count()))?;
         Ok(Experts { first, down, bases: Some(ExpertBases { first: first_basis, down: down_basis }), ..op })
     }

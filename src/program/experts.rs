@@ -61,6 +61,11 @@ impl Experts {
     pub fn count(&self) -> usize {
         self.scores.width
     }
+
+    /// Those that each expert has in `first`.
+    pub fn projections(&self) -> usize {
+        1 + usize::from(self.curve.is_some())
+    }
 }
 
 impl Program {

@@ -34,7 +34,7 @@ impl Program {
         let all = self.expert_bytes(weights)?.end as u128;
         for op in self.mixtures() {
             let (count, experts) = (op.own, ((pool as u128 * op.own as u128 / all) as usize).max(1));
-            for (matrix, stacked) in [(op.first, 1 + usize::from(op.curve.is_some())), (op.down, 1)] {
+            for (matrix, stacked) in [(op.first, op.projections()), (op.down, 1)] {
                 held[matrix.0] = (experts < count).then_some(Held { experts, count, stacked });
             }
         }

@@ -6,7 +6,8 @@ use anyhow::{Context, Result};
 use super::{Attached, Head, start_head};
 use crate::checkpoint::Config;
 use crate::models::Tensors;
-use crate::models::glm::{self, Glm};
+use crate::models::decoder::naming;
+use crate::models::glm::Glm;
 use crate::program::Builder;
 
 /// Where some conversions keep it. Others follow the release, in which it is the layer after the last.
@@ -21,7 +22,7 @@ fn apart(config: &Config, tensors: Tensors) -> Result<Attached> {
 fn among(config: &Config, tensors: Tensors) -> Result<Option<Attached>> {
     let glm = Glm::parse(config)?;
     let (braided, epsilon) = (&glm.braided, glm.braided.rms_norm_eps);
-    let last = format!("{}.layers.{}", glm::naming(tensors).0, braided.num_hidden_layers);
+    let last = format!("{}.layers.{}", naming(tensors, "norm").0, braided.num_hidden_layers);
     let mut prefixes = [last.as_str()].into_iter().chain(PREFIXES);
     let Some(prefix) = prefixes.find(|prefix| tensors(&format!("{prefix}.enorm.weight")).is_some()) else {
         return Ok(None);

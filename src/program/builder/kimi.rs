@@ -38,15 +38,10 @@ impl Builder {
         let [log_rates, biases, gain] =
             [(forget("A_log"), heads), (forget("dt_bias"), width), (name("o_norm.weight"), head_dim)]
                 .map(|(name, len)| self.vector(name, len, 0.0));
-        let [history, matrices] =
-            [Recurrent::History { channels, taps }, Recurrent::KimiMatrices(shape)].map(|state| self.recurrent(state));
-        let [convolved, mixed] = [channels, width].map(|width| self.buffer(width, Role::Plain));
-        let (rule, out) = (Rule::Kimi { beta, floor }, self.buffer(width, Role::Activation));
-        self.program.body.extend([
-            Op::Convolve { input, kernel, bias: None, state: history, out: convolved },
-            Op::Recur { input: convolved, rule, decay, log_rates, biases, state: matrices, out: mixed },
-            Op::GatedNorm { input: mixed, gate, opening: Opening::Sigmoid, norm: Norm { gain, epsilon }, out },
-        ]);
+        let (input, rule) = (self.convolve(input, kernel, None, taps), Rule::Kimi { beta, floor });
+        let input = self.recur(input, Recurrent::KimiMatrices(shape), rule, decay, [log_rates, biases]);
+        let (norm, out) = (Norm { gain, epsilon }, self.buffer(width, Role::Activation));
+        self.program.body.push(Op::GatedNorm { input, gate, opening: Opening::Sigmoid, norm, out });
         self.linear(out, &name("o_proj"), self.width(x))
     }
 }

@@ -23,16 +23,11 @@ impl Builder {
             (vector("conv1d.weight", channels * taps), biased.then(|| vector("conv1d.bias", channels)));
         let [log_rates, biases, skips] = ["A_log", "dt_bias", "D"].map(|name| vector(name, heads));
         let norm = Norm { gain: vector("norm.weight", values), epsilon };
-        let [history, matrices] =
-            [Recurrent::History { channels, taps }, Recurrent::Matrices(shape)].map(|state| self.recurrent(state));
-        let [convolved, mixed] = [channels, values].map(|width| self.buffer(width, Role::Plain));
-        let (rule, gated) = (Rule::Mamba { skips }, self.buffer(values, Role::Activation));
-        self.program.body.extend([
-            Op::Convolve { input, kernel, bias, state: history, out: convolved },
-            Op::Recur { input: convolved, rule, decay, log_rates, biases, state: matrices, out: mixed },
-            Op::GroupNorm { input: mixed, gate, norm, group: values / shape.key_heads, out: gated },
-        ]);
-        self.linear(gated, &format!("{module}.out_proj"), self.width(x))
+        let (input, rule) = (self.convolve(input, kernel, bias, taps), Rule::Mamba { skips });
+        let input = self.recur(input, Recurrent::Matrices(shape), rule, decay, [log_rates, biases]);
+        let out = self.buffer(values, Role::Activation);
+        self.program.body.push(Op::GroupNorm { input, gate, norm, group: values / shape.key_heads, out });
+        self.linear(out, &format!("{module}.out_proj"), self.width(x))
     }
 
     pub fn squared_relu(&mut self, input: View) -> BufferId {

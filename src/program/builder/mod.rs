@@ -181,6 +181,14 @@ impl Builder {
         out
     }
 
+    /// `parts` name its gate, up and down projections.
+    pub fn gated_mlp(&mut self, x: BufferId, module: &str, parts: [&str; 3], inner: usize, curve: Curve) -> View {
+        let [gate, up, down] = parts.map(|part| format!("{module}.{part}"));
+        let [gate, up] = [gate, up].map(|module| self.linear(x, &module, inner));
+        let hidden = self.glu(gate, up, curve);
+        self.linear(hidden, &down, self.width(x))
+    }
+
     /// Causal attention over a new layer of paged state.
     pub fn attention(&mut self, views: [View; 3], spec: &AttentionSpec) -> BufferId {
         let state = self.state(views[1].width / spec.head_dim, spec.head_dim, spec.window);
@@ -238,24 +246,31 @@ impl Builder {
             ("norm.weight", shape.value_dim),
         ]
         .map(|(name, len)| self.vector(format!("{module}.{name}"), len, 0.0));
-        let [history, matrices] =
-            [Recurrent::History { channels, taps }, Recurrent::Matrices(shape)].map(|state| self.recurrent(state));
-        let [convolved, mixed] = [channels, values].map(|width| self.buffer(width, Role::Plain));
-        let gated = self.buffer(values, Role::Activation);
-        self.program.body.extend([
-            Op::Convolve { input, kernel, bias: None, state: history, out: convolved },
-            Op::Recur {
-                input: convolved,
-                rule: Rule::Delta { beta },
-                decay,
-                log_rates,
-                biases,
-                state: matrices,
-                out: mixed,
-            },
-            Op::GatedNorm { input: mixed, gate, opening, norm: Norm { gain, epsilon }, out: gated },
-        ]);
-        self.linear(gated, &format!("{module}.out_proj"), self.width(x))
+        let (input, rule) = (self.convolve(input, kernel, None, taps), Rule::Delta { beta });
+        let input = self.recur(input, Recurrent::Matrices(shape), rule, decay, [log_rates, biases]);
+        let out = self.buffer(values, Role::Activation);
+        self.program.body.push(Op::GatedNorm { input, gate, opening, norm: Norm { gain, epsilon }, out });
+        self.linear(out, &format!("{module}.out_proj"), self.width(x))
+    }
+
+    fn convolve(&mut self, input: View, kernel: VectorId, bias: Option<VectorId>, taps: usize) -> BufferId {
+        let state = self.recurrent(Recurrent::History { channels: input.width, taps });
+        let out = self.buffer(input.width, Role::Plain);
+        self.program.body.push(Op::Convolve { input, kernel, bias, state, out });
+        out
+    }
+
+    fn recur(
+        &mut self,
+        input: BufferId,
+        matrices: Recurrent,
+        rule: Rule,
+        decay: View,
+        [log_rates, biases]: [VectorId; 2],
+    ) -> BufferId {
+        let (state, out) = (self.recurrent(matrices), self.buffer(matrices.shape().values(), Role::Plain));
+        self.program.body.push(Op::Recur { input, rule, decay, log_rates, biases, state, out });
+        out
     }
 
     pub fn finish(mut self, logits: View) -> Program {

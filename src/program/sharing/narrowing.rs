@@ -138,10 +138,9 @@ impl Narrowing<'_> {
                 self.take(input, own);
             }
             Op::Experts(experts) => {
-                let (count, own) = (experts.count(), rank.part(experts.count()));
+                let (count, own, projections) = (experts.count(), rank.part(experts.count()), experts.projections());
                 (experts.first_own, experts.own) = (own.start, own.len());
-                for (matrix, stacked) in [(&mut experts.first, experts.curve.map_or(1, |_| 2)), (&mut experts.down, 1)]
-                {
+                for (matrix, stacked) in [(&mut experts.first, projections), (&mut experts.down, 1)] {
                     let shape = self.program.matrices[matrix.0].shape();
                     let runs = (0..stacked).map(|index| index * count + own.start..index * count + own.end);
                     let runs = runs.map(|run| scaled(&run, shape.outputs / stacked / count)).collect();
