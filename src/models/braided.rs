@@ -1,15 +1,14 @@
 //! What GLM and DeepSeek share: four residual streams under Sinkhorn's hyper-connections, clamped SwiGLUs, and routed
 //! experts beside shared ones.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde::Deserialize;
 
 use super::Tensors;
-use super::decoder::{PROJECTIONS, check_power_of_two, check_size};
+use super::checks::{check_experts, check_outline, check_positive, check_power_of_two, check_size};
+use super::decoder::PROJECTIONS;
 use crate::checkpoint::Config;
-use crate::program::{
-    Braid, BufferId, Builder, Curve, Experts, ExpertsSpec, Gating, Index, STREAMS, View, WeighingSpec,
-};
+use crate::program::{Braid, BufferId, Builder, Curve, ExpertsSpec, Gating, Index, STREAMS, View, WeighingSpec};
 
 /// Their configs, under the names and defaults of transformers.
 #[derive(Deserialize)]
@@ -96,18 +95,15 @@ impl Braided {
     }
 
     fn validate(&self) -> Result<()> {
+        check_outline(self.vocab_size, self.hidden_size, self.max_position_embeddings)?;
+        let chosen = ("num_experts_per_tok", self.num_experts_per_tok);
+        check_experts(("n_routed_experts", self.n_routed_experts), chosen, self.moe_intermediate_size)?;
         for (name, value, multiple, most) in [
-            ("vocab_size", self.vocab_size, 1, 1 << 22),
-            ("hidden_size", self.hidden_size, 32, 1 << 17),
             ("num_hidden_layers", self.num_hidden_layers, 1, 1 << 10),
             ("num_attention_heads", self.num_attention_heads, 1, 1 << 10),
-            ("max_position_embeddings", self.max_position_embeddings, 1, 1 << 24),
             ("q_lora_rank", self.q_lora_rank, 32, 1 << 16),
             ("index_n_heads", self.index_n_heads, 1, Index::MOST_HEADS),
             ("index_topk", self.index_topk, 1, 1 << 16),
-            ("n_routed_experts", self.n_routed_experts, 1, Experts::MOST),
-            ("num_experts_per_tok", self.num_experts_per_tok, 1, Experts::MOST_CHOSEN.min(self.n_routed_experts)),
-            ("moe_intermediate_size", self.moe_intermediate_size, 32, 1 << 16),
             ("n_shared_experts", self.n_shared_experts.unwrap_or(1), 1, 8),
             ("hc_sinkhorn_iters", self.weighing().rounds, 1, 100),
         ] {
@@ -120,7 +116,7 @@ impl Braided {
             ("swiglu_limit", self.curve().limit, 1e9),
             ("routed_scaling_factor", self.routed_scaling_factor, 1e3),
         ] {
-            ensure!(value > 0.0 && value < most, "{name} is {value}, outside 0 to {most}");
+            check_positive(name, value, most)?;
         }
         Ok(())
     }

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
+use super::checks::{check_outline, check_positive, check_size};
 use super::mixture::Mixture;
 use super::rope::RopeConfig;
 use super::{Model, Tensors};
@@ -168,15 +169,13 @@ impl Decoder {
     pub fn validate(&self) -> Result<()> {
         ensure!(self.mixture.is_some() || self.intermediate_size.is_some(), "there is no intermediate_size");
         self.mixture.iter().try_for_each(Mixture::validate)?;
+        check_outline(self.vocab_size, self.hidden_size, self.max_position_embeddings)?;
         for (name, value, multiple, most) in [
-            ("vocab_size", self.vocab_size, 1, 1 << 22),
-            ("hidden_size", self.hidden_size, 32, 1 << 17),
             ("intermediate_size", self.inner(), 32, 1 << 19),
             ("num_hidden_layers", self.num_hidden_layers, 1, 1 << 10),
             ("num_attention_heads", self.num_attention_heads, 1, 1 << 10),
             ("num_key_value_heads", self.kv_heads(), 1, 1 << 10),
             ("head_dim", self.head_dim(), 32, 256),
-            ("max_position_embeddings", self.max_position_embeddings, 1, 1 << 24),
         ] {
             check_size(name, value, multiple, most)?;
         }
@@ -185,7 +184,7 @@ impl Decoder {
             self.num_attention_heads.is_multiple_of(self.kv_heads()),
             "num_key_value_heads does not divide num_attention_heads"
         );
-        ensure!(self.epsilon() > 0.0 && self.epsilon() < 1.0, "rms_norm_eps is outside 0 to 1");
+        check_positive("rms_norm_eps", self.epsilon(), 1.0)?;
         let activation = self.hidden_act.as_deref().unwrap_or("silu");
         ensure!(matches!(activation, "silu" | "swish"), "hidden_act is {activation:?}; only \"silu\" is supported");
         for (name, set) in [
@@ -197,17 +196,4 @@ impl Decoder {
         }
         Ok(())
     }
-}
-
-/// The upper limits are far past any real model; they keep a damaged config from overflowing a size.
-pub fn check_size(name: &str, value: usize, multiple: usize, most: usize) -> Result<()> {
-    ensure!((1..=most).contains(&value), "{name} is {value}, outside 1 to {most}");
-    ensure!(value.is_multiple_of(multiple), "{name} is {value}, which is not a multiple of {multiple}");
-    Ok(())
-}
-
-pub fn check_power_of_two(name: &str, value: usize, least: usize, most: usize) -> Result<()> {
-    let is_fit = value.is_power_of_two() && (least..=most).contains(&value);
-    ensure!(is_fit, "{name} is {value}, which is not a power of two from {least} to {most}");
-    Ok(())
 }

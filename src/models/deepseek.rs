@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use serde::Deserialize;
 
 use super::braided::Braided;
-use super::decoder::{check_power_of_two, check_size};
+use super::checks::{check_power_of_two, check_size};
 use super::rope::Yarn;
 use super::{Model, Tensors};
 use crate::checkpoint::{Config, Shape};

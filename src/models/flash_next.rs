@@ -5,7 +5,8 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::decoder::{self, Decoder, check_power_of_two, check_size};
+use super::checks::{check_power_of_two, check_size};
+use super::decoder::{self, Decoder};
 use super::qwen3_5::{self, Hybrid};
 use super::{Model, Tensors};
 use crate::checkpoint::{Config, Shape};

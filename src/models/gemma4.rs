@@ -3,17 +3,18 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::decoder::{PROJECTIONS, check_size, naming};
+use super::checks::{check_experts, check_outline, check_positive, check_size, layer_kinds};
+use super::decoder::{PROJECTIONS, naming};
 use super::mixture::Stacking;
 use super::rope::RopeParameters;
 use super::{Model, Tensors};
 use crate::checkpoint::Config;
 use crate::program::{
-    Addition, AttentionSpec, BufferId, Builder, Curve, Experts, ExpertsSpec, Gating, Rope, Stream, VectorId, View,
+    Addition, AttentionSpec, BufferId, Builder, Curve, ExpertsSpec, Gating, Rope, Stream, VectorId, View,
 };
 
 /// Its config, under the names and defaults of transformers.
@@ -158,7 +159,7 @@ impl Gemma {
     }
 
     fn experts(&self, b: &mut Builder, router: BufferId, x: BufferId, layer: &str) -> View {
-        let [count, chosen, inner] = self.mixture().map(|(_, size)| size);
+        let [count, chosen, inner] = self.mixture();
         let scores = b.linear(router, &format!("{layer}.router.proj"), count);
         let [first, down] = self.stacking.modules(layer, count);
         let spec = ExpertsSpec {
@@ -183,22 +184,14 @@ impl Gemma {
         self.rms_norm_eps.unwrap_or(1e-6)
     }
 
-    fn mixture(&self) -> [(&'static str, usize); 3] {
-        let sizes = [
-            ("num_experts", self.num_experts),
-            ("top_k_experts", self.top_k_experts),
-            ("moe_intermediate_size", self.moe_intermediate_size),
-        ];
-        sizes.map(|(name, size)| (name, size.unwrap_or(0)))
+    /// The experts, those that a row chooses, and their inner width.
+    fn mixture(&self) -> [usize; 3] {
+        [self.num_experts, self.top_k_experts, self.moe_intermediate_size].map(|size| size.unwrap_or(0))
     }
 
     fn layer(&self, index: usize) -> Result<Layer> {
         let kind = &self.layer_types[index];
-        let window = match kind.as_str() {
-            "full_attention" => None,
-            "sliding_attention" => Some(self.sliding_window),
-            other => bail!("layer_types has {other:?}, which is not supported"),
-        };
+        let window = (kind == "sliding_attention").then_some(self.sliding_window);
         let own = match &self.per_layer_config {
             Some(layers) => layers.iter().find(|(number, _)| number.parse() == Ok(index)).map(|(_, &heads)| heads),
             None => window.is_none().then_some(Heads {
@@ -218,29 +211,25 @@ impl Gemma {
 
     fn validate(&self) -> Result<()> {
         let layers = self.num_hidden_layers;
+        check_outline(self.vocab_size, self.hidden_size, self.max_position_embeddings)?;
         for (name, value, multiple, most) in [
-            ("vocab_size", self.vocab_size, 1, 1 << 22),
-            ("hidden_size", self.hidden_size, 32, 1 << 17),
             ("intermediate_size", self.intermediate_size, 32, 1 << 19),
             ("num_hidden_layers", layers, 1, 1 << 10),
-            ("max_position_embeddings", self.max_position_embeddings, 1, 1 << 24),
             ("sliding_window", self.sliding_window, 1, 1 << 20),
         ] {
             check_size(name, value, multiple, most)?;
         }
-        let [count, chosen, inner] = self.mixture();
-        let limits = [(count, 1, Experts::MOST), (chosen, 1, Experts::MOST_CHOSEN.min(count.1)), (inner, 32, 1 << 16)];
-        let mut limits = limits.into_iter().filter(|_| self.enable_moe_block);
-        limits.try_for_each(|((name, value), multiple, most)| check_size(name, value, multiple, most))?;
-
-        let (types, shared) = (self.layer_types.len(), self.num_kv_shared_layers);
-        ensure!(types == layers, "layer_types has {types} entries, but num_hidden_layers is {layers}");
+        if self.enable_moe_block {
+            let [count, chosen, inner] = self.mixture();
+            check_experts(("num_experts", count), ("top_k_experts", chosen), inner)?;
+        }
+        layer_kinds("layer_types", &self.layer_types, layers, "full_attention", &["sliding_attention"])?;
         ensure!(self.layer_types[layers - 1] == "full_attention", "the last of layer_types must be full_attention");
-        let wanted = if self.is_assistant { layers } else { 0 };
+        let (shared, wanted) = (self.num_kv_shared_layers, if self.is_assistant { layers } else { 0 });
         ensure!(shared == wanted, "num_kv_shared_layers is {shared}; only {wanted} is supported");
         let inputs = self.hidden_size_per_layer_input.unwrap_or(256);
         ensure!(inputs == 0, "hidden_size_per_layer_input is {inputs}; only 0 is supported");
-        ensure!(self.epsilon() > 0.0 && self.epsilon() < 1.0, "rms_norm_eps is outside 0 to 1");
+        check_positive("rms_norm_eps", self.epsilon(), 1.0)?;
         let is_sound = |limit: f32| (1e-3..=1e4).contains(&limit);
         ensure!(self.final_logit_softcapping.is_none_or(is_sound), "final_logit_softcapping is outside 0.001 to 10000");
         Ok(())

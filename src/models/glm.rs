@@ -5,7 +5,8 @@ use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
 
 use super::braided::Braided;
-use super::decoder::{check_power_of_two, check_size, naming};
+use super::checks::{check_power_of_two, check_size, layer_kinds};
+use super::decoder::naming;
 use super::{Model, Tensors};
 use crate::checkpoint::{Config, Shape};
 use crate::program::{
@@ -47,10 +48,10 @@ pub fn build(config: &Config, tensors: Tensors) -> Result<Model> {
     let (braided, settings, mut b) = (&glm.braided, &glm.settings, Builder::default());
     let layers = braided.num_hidden_layers;
     let attends =
-        kinds("layer_types", &settings.layer_types, ["linear_attention", "deepseek_sparse_attention"], layers)?;
+        layer_kinds("layer_types", &settings.layer_types, layers, "linear_attention", &["deepseek_sparse_attention"])?;
     ensure!(attends.contains(&true), "layer_types has no deepseek_sparse_attention");
     let routes = match &settings.mlp_layer_types {
-        Some(types) => kinds("mlp_layer_types", types, ["dense", "sparse"], layers)?,
+        Some(types) => layer_kinds("mlp_layer_types", types, layers, "dense", &["sparse"])?,
         None => (0..layers).map(|index| index >= settings.first_k_dense_replace.unwrap_or(3)).collect(),
     };
 
@@ -79,15 +80,6 @@ pub fn build(config: &Config, tensors: Tensors) -> Result<Model> {
     b.end_layers_with(x);
     let logits = b.linear(x, head, braided.vocab_size);
     Ok(Model { program: b.finish(logits), context: braided.max_position_embeddings })
-}
-
-/// Whether each layer is of the second of two `known` kinds.
-fn kinds(name: &str, types: &[String], known: [&str; 2], layers: usize) -> Result<Vec<bool>> {
-    ensure!(types.len() == layers, "{name} has {} entries, but num_hidden_layers is {layers}", types.len());
-    if let Some(other) = types.iter().find(|kind| !known.contains(&kind.as_str())) {
-        bail!("{name} has {other:?}, which is not supported");
-    }
-    Ok(types.iter().map(|kind| kind == known[1]).collect())
 }
 
 impl Glm {

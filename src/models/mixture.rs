@@ -4,8 +4,9 @@ use anyhow::{Result, ensure};
 use serde::Deserialize;
 
 use super::Tensors;
-use super::decoder::{PROJECTIONS, check_size};
-use crate::program::{BufferId, Builder, Curve, Experts, ExpertsSpec, Gating, View};
+use super::checks::{check_experts, check_size};
+use super::decoder::PROJECTIONS;
+use crate::program::{BufferId, Builder, Curve, ExpertsSpec, Gating, View};
 
 #[derive(Deserialize)]
 pub struct Mixture {
@@ -56,9 +57,8 @@ impl Stacking {
 
 impl Mixture {
     pub fn validate(&self) -> Result<()> {
-        check_size("num_experts", self.num_experts, 1, Experts::MOST)?;
-        check_size("num_experts_per_tok", self.num_experts_per_tok, 1, Experts::MOST_CHOSEN.min(self.num_experts))?;
-        check_size("moe_intermediate_size", self.moe_intermediate_size, 32, 1 << 16)?;
+        let chosen = ("num_experts_per_tok", self.num_experts_per_tok);
+        check_experts(("num_experts", self.num_experts), chosen, self.moe_intermediate_size)?;
         check_size("shared_expert_intermediate_size", self.shared_expert_intermediate_size, 32, 1 << 19)?;
         ensure!(self.norm_topk_prob != Some(false), "norm_topk_prob is off, and only models with it are supported");
         Ok(())

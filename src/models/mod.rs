@@ -2,6 +2,7 @@
 
 mod bonsai;
 mod braided;
+mod checks;
 mod decoder;
 mod deepseek;
 pub mod drafters;

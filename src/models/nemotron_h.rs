@@ -4,10 +4,10 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::decoder::check_size;
+use super::checks::{check_experts, check_outline, check_positive, check_size};
 use super::{Model, Tensors};
 use crate::checkpoint::Config;
-use crate::program::{AttentionSpec, BufferId, Builder, DeltaShape, Experts, ExpertsSpec, Gating, Rope, RopeId, View};
+use crate::program::{AttentionSpec, BufferId, Builder, DeltaShape, ExpertsSpec, Gating, Rope, RopeId, View};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Layer {
@@ -165,10 +165,10 @@ impl Nemotron {
     }
 
     fn validate(&self) -> Result<()> {
+        check_outline(self.vocab_size, self.hidden_size, self.max_position_embeddings)?;
+        let chosen = ("num_experts_per_tok", self.num_experts_per_tok);
+        check_experts(("n_routed_experts", self.n_routed_experts), chosen, self.moe_intermediate_size)?;
         for (name, value, multiple, most) in [
-            ("vocab_size", self.vocab_size, 1, 1 << 22),
-            ("hidden_size", self.hidden_size, 32, 1 << 17),
-            ("max_position_embeddings", self.max_position_embeddings, 1, 1 << 24),
             ("num_key_value_heads", self.num_key_value_heads, 1, 1 << 10),
             ("num_attention_heads", self.num_attention_heads, self.num_key_value_heads, 1 << 10),
             ("head_dim", self.head_dim, 32, 256),
@@ -177,9 +177,6 @@ impl Nemotron {
             ("mamba_head_dim", self.mamba_head_dim, 32, 256),
             ("ssm_state_size", self.ssm_state_size, 32, 256),
             ("conv_kernel", self.conv_kernel, 1, 8),
-            ("n_routed_experts", self.n_routed_experts, 1, Experts::MOST),
-            ("num_experts_per_tok", self.num_experts_per_tok, 1, Experts::MOST_CHOSEN.min(self.n_routed_experts)),
-            ("moe_intermediate_size", self.moe_intermediate_size, 32, 1 << 16),
             ("moe_shared_expert_intermediate_size", self.moe_shared_expert_intermediate_size, 32, 1 << 19),
         ] {
             check_size(name, value, multiple, most)?;
@@ -187,7 +184,6 @@ impl Nemotron {
         let scaling = self.routed_scaling_factor;
         ensure!(scaling > 0.0 && scaling.is_finite(), "routed_scaling_factor is {scaling}, and not a positive number");
         ensure!(self.conv_kernel > 1, "conv_kernel is 1, which leaves nothing to convolve");
-        ensure!(self.layer_norm_epsilon > 0.0 && self.layer_norm_epsilon < 1.0, "layer_norm_epsilon is outside 0 to 1");
-        Ok(())
+        check_positive("layer_norm_epsilon", self.layer_norm_epsilon, 1.0)
     }
 }

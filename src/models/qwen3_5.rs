@@ -4,7 +4,8 @@
 use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
 
-use super::decoder::{Decoder, Layout, check_size, naming};
+use super::checks::{check_size, layer_kinds};
+use super::decoder::{Decoder, Layout, naming};
 use super::mixture::{Mixture, Stacking};
 use super::{Model, Tensors};
 use crate::checkpoint::Config;
@@ -121,19 +122,8 @@ impl Hybrid {
         let interval = self.full_attention_interval.unwrap_or(4);
         let attends: Vec<bool> = match &self.layer_types {
             None => (1..=layers).map(|count| count.is_multiple_of(interval)).collect(),
-            Some(types) => {
-                let known = |kind: &&String| ATTENTIONS.contains(&kind.as_str()) || *kind == "linear_attention";
-                if let Some(other) = types.iter().find(|kind| !known(kind)) {
-                    bail!("layer_types has {other:?}, which is not supported");
-                }
-                types.iter().map(|kind| kind != "linear_attention").collect()
-            }
+            Some(types) => layer_kinds("layer_types", types, layers, "linear_attention", &ATTENTIONS)?,
         };
-        ensure!(
-            attends.len() == layers,
-            "layer_types has {} entries, but num_hidden_layers is {layers}",
-            attends.len()
-        );
         ensure!(attends.contains(&true) && attends.contains(&false), "layer_types must have both kinds of layer");
         Ok(attends)
     }

@@ -9,7 +9,7 @@ use super::{Attached, Block, CodebookSpec, Head, start_braid};
 use crate::checkpoint::{Config, Shape};
 use crate::models::Tensors;
 use crate::models::braided::Braided;
-use crate::models::decoder::check_size;
+use crate::models::checks::check_size;
 use crate::models::deepseek::{DeepSeek, Layer, MODEL_TYPE};
 use crate::program::{Builder, Role, STREAMS};
 use crate::sampling::Scoring;

@@ -1,12 +1,13 @@
 //! DFlash and DFlash2: Qwen3 layers over a block of masks, whose context is keys and values made from the target's
 //! layers. DFlash2 adds convolutions around each sublayer, and codebooks that rescore a token by the one before it.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use super::{Attached, Block, CodebookSpec};
 use crate::checkpoint::{Config, Shape};
-use crate::models::decoder::{Decoder, check_size};
+use crate::models::checks::{check_size, layer_kinds};
+use crate::models::decoder::Decoder;
 use crate::models::{Tensors, qwen3};
 use crate::program::{BufferId, Builder, Sight, Stream, View};
 use crate::sampling::Scoring;
@@ -144,15 +145,10 @@ impl Settings {
     /// Unless the config says otherwise, sliding layers are causal and full ones are not.
     fn sights(&self, layers: usize) -> Result<Vec<Sight>> {
         let types = self.layer_types.clone().unwrap_or_else(|| vec!["full_attention".into(); layers]);
-        ensure!(types.len() == layers, "layer_types has {} entries, but num_hidden_layers is {layers}", types.len());
-        let sights = types.iter().map(|kind| {
-            let window = match kind.as_str() {
-                "full_attention" => None,
-                "sliding_attention" => {
-                    Some(self.sliding_window.context("a layer slides, but sliding_window is unset")?)
-                }
-                other => bail!("layer_types has {other:?}, which is not supported"),
-            };
+        let slides = layer_kinds("layer_types", &types, layers, "full_attention", &["sliding_attention"])?;
+        let sights = slides.into_iter().map(|slides| {
+            let window = slides.then(|| self.sliding_window.context("a layer slides, but sliding_window is unset"));
+            let window = window.transpose()?;
             Ok(Sight { window, ahead: !self.is_causal.unwrap_or(window.is_some()) })
         });
         sights.collect()

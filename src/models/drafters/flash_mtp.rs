@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use super::{Attached, Head, start_braid};
+use super::{Attached, Head, mtp, start_braid};
 use crate::checkpoint::Config;
 use crate::models::flash_next::{self, FlashNext};
 use crate::models::{Tensors, qwen3_5};
@@ -28,7 +28,7 @@ fn prefix(tensors: Tensors) -> Option<&'static str> {
 
 /// The layers under `witness` tell how gains are stored.
 fn build(config: &Config, tensors: Tensors, prefix: &str, witness: &str) -> Result<Attached> {
-    config.text().expect(&[("mtp_num_hidden_layers", 1.into()), ("mtp_use_dedicated_embeddings", false.into())])?;
+    mtp::expect_one_layer(config)?;
     let (mut flash, name) = (FlashNext::parse(config)?, |module: &str| format!("{prefix}.{module}"));
     qwen3_5::find_experts(&mut flash.decoder, tensors, &name(""));
     let (decoder, layer) = (&flash.decoder, name("layers.0"));

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::Attached;
 use crate::checkpoint::Config;
 use crate::models::Tensors;
-use crate::models::decoder::check_size;
+use crate::models::checks::check_size;
 use crate::models::gemma4::Gemma;
 use crate::program::Builder;
 

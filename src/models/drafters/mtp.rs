@@ -1,7 +1,6 @@
 //! Qwen3.5's MTP head: one of the target's attention layers, over a token's embedding and the state before it.
 
-use anyhow::{Result, ensure};
-use serde::Deserialize;
+use anyhow::Result;
 
 use super::{Attached, Head, start_head};
 use crate::checkpoint::Config;
@@ -13,12 +12,6 @@ const USUAL_PREFIX: &str = "mtp.";
 const PREFIXES: [&str; 4] = [USUAL_PREFIX, "language_model.mtp.", "language_model.model.mtp.", ""];
 
 pub(in crate::models) const HEAD: Head = Head { among, apart };
-
-#[derive(Deserialize)]
-struct Settings {
-    mtp_num_hidden_layers: Option<usize>,
-    mtp_use_dedicated_embeddings: Option<bool>,
-}
 
 pub fn recognises(config: &Config) -> bool {
     config.model_type() == Some("qwen3_5_mtp")
@@ -38,16 +31,18 @@ pub fn apart(config: &Config, tensors: Tensors) -> Result<Attached> {
     build(config, tensors, prefix, if prefix == USUAL_PREFIX && !packed { 1.0 } else { 0.0 })
 }
 
+pub fn expect_one_layer(config: &Config) -> Result<()> {
+    config.text().expect(&[("mtp_num_hidden_layers", 1.into()), ("mtp_use_dedicated_embeddings", false.into())])
+}
+
 fn prefix(tensors: Tensors) -> Option<&'static str> {
     PREFIXES.into_iter().find(|prefix| tensors(&format!("{prefix}pre_fc_norm_hidden.weight")).is_some())
 }
 
 fn build(config: &Config, tensors: Tensors, prefix: &str, gain_offset: f32) -> Result<Attached> {
-    let (mut decoder, head) = (qwen3_5::decoder(config)?, config.text().parse::<Settings>()?);
+    expect_one_layer(config)?;
+    let mut decoder = qwen3_5::decoder(config)?;
     qwen3_5::find_experts(&mut decoder, tensors, prefix);
-    let layers = head.mtp_num_hidden_layers.unwrap_or(1);
-    ensure!(layers == 1, "mtp_num_hidden_layers is {layers}, and only a head of one layer is supported");
-    ensure!(head.mtp_use_dedicated_embeddings != Some(true), "mtp_use_dedicated_embeddings is not supported");
     let (width, epsilon, name) = (decoder.hidden_size, decoder.epsilon(), |module: &str| format!("{prefix}{module}"));
 
     let mut b = Builder::default();

@@ -8,7 +8,7 @@ use super::wiring::{Places, Sizes, Wiring, padded};
 use super::{Framing, MERGED, Tower};
 use crate::checkpoint::{Config, ProcessorSettings};
 use crate::models::Tensors;
-use crate::models::decoder::check_size;
+use crate::models::checks::check_size;
 use crate::program::{Bend, BufferId, Curve, Role, View};
 
 /// CLIP's.

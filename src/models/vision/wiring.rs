@@ -9,7 +9,7 @@ use serde_json::json;
 use super::{CHANNELS, FRAMES, MERGED};
 use crate::checkpoint::{Arrangement, Config, Shape};
 use crate::models::Tensors;
-use crate::models::decoder::check_size;
+use crate::models::checks::check_size;
 use crate::program::{AttentionSpec, BufferId, Builder, Role, RopeId, Stream};
 
 /// Every backend takes widths in multiples of this.
