@@ -56,6 +56,29 @@ fn both_spellings_of_rope_give_the_same_frequencies() {
 }
 
 #[test]
+fn deepseek_s_scaling_may_name_its_type_twice() {
+    let mut config = read("deepseek_v4");
+    let once = build(&Config::from_json(config.clone())).unwrap();
+    config["rope_scaling"]["rope_type"] = json!("yarn");
+    assert_eq!(build(&Config::from_json(config)).unwrap().program.ropes, once.program.ropes);
+}
+
+#[test]
+fn a_tower_that_would_give_nonsense_is_refused_by_name() {
+    for (key, value, reason) in [
+        ("rms_norm_eps", json!(-1), "the tower's rms_norm_eps is -1"),
+        ("swiglu_limit", json!(0), "the tower's swiglu_limit is 0"),
+        ("rope_parameters", json!({"rope_theta": 0}), "the tower's rope_theta is 0"),
+    ] {
+        let mut config = read("vision/glm5_next");
+        config["vision_config"][key] = value;
+        let refusal = vision::GLM(&Config::from_json(config), ProcessorSettings::default(), &|_| None);
+        let message = format!("{:#}", refusal.err().expect(reason));
+        assert!(message.contains(reason), "no {reason:?} in: {message}");
+    }
+}
+
+#[test]
 fn gemma_s_own_experts_are_found_under_either_name() {
     let config = Checkpoint::open(&fixture("gemma4")).unwrap().config;
     for parent in ["experts", "moe.experts"] {

@@ -117,7 +117,7 @@ impl Hybrid {
         ensure!(self.linear_conv_kernel_dim > 1, "linear_conv_kernel_dim is 1, which leaves nothing to convolve");
         ensure!(self.attn_output_gate != Some(false), "attn_output_gate is off, and only models with it are supported");
         let gate = self.output_gate_type.as_deref().unwrap_or("silu");
-        ensure!(gates.contains(&gate), "output_gate_type is {gate:?}; only {:?} is supported", gates[0]);
+        ensure!(gates.contains(&gate), "output_gate_type is {gate:?}; only {gates:?} are supported");
 
         let interval = self.full_attention_interval.unwrap_or(4);
         let attends: Vec<bool> = match &self.layer_types {

@@ -90,8 +90,10 @@ impl RopeParameters {
 /// DeepSeek's scaling, which leaves magnitudes alone.
 #[derive(Deserialize)]
 pub struct Yarn {
-    #[serde(rename = "type", alias = "rope_type")]
-    kind: String,
+    /// transformers writes both names.
+    rope_type: Option<String>,
+    #[serde(rename = "type")]
+    legacy_type: Option<String>,
     factor: f64,
     original_max_position_embeddings: f64,
     beta_fast: Option<f64>,
@@ -102,10 +104,9 @@ impl Yarn {
     /// Pairs that turn often within the original window stay, slow ones are stretched, and those between blend.
     pub fn build(scaling: Option<&Self>, theta: f64, dims: usize) -> Result<Rope> {
         let mut rope = RopeParameters { rope_theta: Some(theta), ..RopeParameters::default() }.turning(dims)?;
-        let Some(Self { kind, factor, original_max_position_embeddings: window, beta_fast, beta_slow }) = scaling
-        else {
-            return Ok(rope);
-        };
+        let Some(scaling) = scaling else { return Ok(rope) };
+        let Self { factor, original_max_position_embeddings: window, beta_fast, beta_slow, .. } = scaling;
+        let kind = scaling.rope_type.as_ref().or(scaling.legacy_type.as_ref()).context("rope_scaling has no type")?;
         ensure!(kind == "yarn", "RoPE scaling of type {kind:?} is not supported; \"yarn\" is");
         let pair_with = |turns: f64| dims as f64 * libm::log(window / (turns * TAU)) / (2.0 * libm::log(theta));
         let [low, high] = [pair_with(beta_fast.unwrap_or(32.0)).floor(), pair_with(beta_slow.unwrap_or(1.0)).ceil()];

@@ -8,7 +8,7 @@ use super::wiring::{Places, Sizes, Wiring, padded};
 use super::{Framing, MERGED, Tower};
 use crate::checkpoint::{Config, ProcessorSettings};
 use crate::models::Tensors;
-use crate::models::checks::check_size;
+use crate::models::checks::{check_positive, check_size};
 use crate::program::{Bend, BufferId, Curve, Role, View};
 
 /// CLIP's.
@@ -38,6 +38,8 @@ pub fn build(config: &Config, processor: ProcessorSettings, tensors: Tensors) ->
     let Own { projection_intermediate_size: widest, rms_norm_eps: epsilon, swiglu_limit } = settings.vision_config;
     let Sizes { hidden_size: width, intermediate_size: inner, out_hidden_size: out, .. } = sizes;
     check_size("the tower's projection_intermediate_size", widest, 1, 1 << 16)?;
+    check_positive("the tower's rms_norm_eps", epsilon, 1.0)?;
+    check_positive("the tower's swiglu_limit", swiglu_limit, 1e9)?;
     let curve = Curve { limit: swiglu_limit, ..Curve::SILU };
 
     let mut stream = w.embed(false)?;

@@ -64,9 +64,11 @@ impl<'a> Wiring<'a> {
         check_size("the tower's num_heads", sizes.num_heads, 1, 256)?;
         ensure!(sizes.hidden_size.is_multiple_of(sizes.num_heads), "the tower's num_heads does not divide its width");
         check_size("the width of the tower's heads", sizes.hidden_size / sizes.num_heads, 8, 128)?;
+        let theta = sizes.rope_parameters.rope_theta.unwrap_or(1e4);
+        ensure!(theta >= 1.0, "the tower's rope_theta is {theta}, under 1");
         let found = PREFIXES.into_iter().find(|prefix| tensors(&format!("{prefix}.patch_embed.proj.weight")).is_some());
         let mut b = Builder::default();
-        let rope = b.axial_rope(sizes.rope_parameters.rope_theta.unwrap_or(1e4), sizes.hidden_size / sizes.num_heads);
+        let rope = b.axial_rope(theta, sizes.hidden_size / sizes.num_heads);
         let (prefix, is_stored) = (found.unwrap_or(PREFIXES[0]), found.is_some());
         Ok(Self { b, sizes, arrangements: HashMap::new(), prefix, is_stored, tensors, rope })
     }
