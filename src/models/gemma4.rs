@@ -3,20 +3,19 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::decoder::check_size;
+use super::checks::{check_experts, check_outline, check_positive, check_size, layer_kinds};
+use super::decoder::{PROJECTIONS, naming};
+use super::mixture::Stacking;
 use super::rope::RopeParameters;
 use super::{Model, Tensors};
 use crate::checkpoint::Config;
 use crate::program::{
-    Addition, AttentionSpec, BufferId, Builder, Curve, Experts, ExpertsSpec, Gating, Rope, Stream, VectorId, View,
+    Addition, AttentionSpec, BufferId, Builder, Curve, ExpertsSpec, Gating, Rope, Stream, VectorId, View,
 };
-
-/// Where transformers, MLX and a text-only checkpoint keep the model.
-const NAMINGS: [&str; 3] = ["model.language_model", "language_model.model", "model"];
 
 /// Its config, under the names and defaults of transformers.
 #[derive(Deserialize)]
@@ -53,12 +52,8 @@ pub struct Gemma {
     is_assistant: bool,
     #[serde(skip)]
     layers: Vec<Layer>,
-    /// MLX keeps the experts' gates and up projections apart, and transformers together.
     #[serde(skip)]
-    is_split: bool,
-    /// Checkpoints in NVFP4, FP8 and EXL3 have modules for each expert, under this one of a layer's.
-    #[serde(skip)]
-    unstacked: Option<&'static str>,
+    stacking: Stacking,
 }
 
 #[derive(Clone, Copy, Default, Deserialize)]
@@ -78,11 +73,9 @@ struct Layer {
 
 pub fn build(config: &Config, tensors: Tensors) -> Result<Model> {
     let mut gemma = Gemma::parse(config, false)?;
-    let model = NAMINGS.into_iter().find(|model| tensors(&format!("{model}.norm.weight")).is_some());
-    let model = model.unwrap_or(NAMINGS[0]);
-    gemma.is_split = tensors(&format!("{model}.layers.0.experts.switch_glu.gate_proj.weight")).is_some();
-    let has_first = |parent: &&str| tensors(&format!("{model}.layers.0.{parent}.0.gate_proj.weight")).is_some();
-    gemma.unstacked = ["experts", "moe.experts"].into_iter().find(has_first);
+    let (model, _) = naming(tensors, "norm");
+    let first = format!("{model}.layers.0");
+    gemma.stacking = Stacking::find(tensors, &first, "experts.switch_glu", &["experts", "moe.experts"]);
 
     let (mut b, table) = (Builder::default(), format!("{model}.embed_tokens"));
     let stream = b.embed(&table, gemma.vocab_size, gemma.hidden_size);
@@ -127,10 +120,10 @@ impl Gemma {
             }
             let inputs = b.sandwich(&stream, addition, &gains, self.epsilon());
 
-            let dense = self.mlp(b, inputs[0], &name("mlp"));
+            let dense = b.gated_mlp(inputs[0], &name("mlp"), PROJECTIONS, self.intermediate_size, Curve::GELU);
             let branches = match inputs[1..] {
                 [router, experts] => {
-                    let routed = self.experts(b, router, experts, &name);
+                    let routed = self.experts(b, router, experts, &format!("{model}.layers.{index}"));
                     let gains = [1, 2].map(|which| self.gain(b, &name(&format!("post_feedforward_layernorm_{which}"))));
                     vec![(dense, Some(gains[0])), (routed, Some(gains[1]))]
                 }
@@ -165,33 +158,17 @@ impl Gemma {
         b.linear(mixed, &name("o_proj"), self.hidden_size)
     }
 
-    fn mlp(&self, b: &mut Builder, x: BufferId, module: &str) -> View {
-        let [gate, up] =
-            ["gate", "up"].map(|name| b.linear(x, &format!("{module}.{name}_proj"), self.intermediate_size));
-        let hidden = b.glu(gate, up, Curve::GELU);
-        b.linear(hidden, &format!("{module}.down_proj"), self.hidden_size)
-    }
-
-    /// `name` gives the layer's modules.
-    fn experts(&self, b: &mut Builder, router: BufferId, x: BufferId, name: &dyn Fn(&str) -> String) -> View {
-        let [count, chosen, inner] = self.mixture().map(|(_, size)| size);
-        let scores = b.linear(router, &name("router.proj"), count);
-        let stack = |part: &str| vec![name(&format!("experts.{part}"))];
-        let split = |part: &str| match self.unstacked {
-            Some(parent) => (0..count).map(|at| name(&format!("{parent}.{at}.{part}"))).collect(),
-            None => stack(&format!("switch_glu.{part}")),
-        };
-        let (first, down) = match self.is_split || self.unstacked.is_some() {
-            true => ([split("gate_proj"), split("up_proj")].concat(), split("down_proj")),
-            false => (stack("gate_up_proj"), stack("down_proj")),
-        };
+    fn experts(&self, b: &mut Builder, router: BufferId, x: BufferId, layer: &str) -> View {
+        let [count, chosen, inner] = self.mixture();
+        let scores = b.linear(router, &format!("{layer}.router.proj"), count);
+        let [first, down] = self.stacking.modules(layer, count);
         let spec = ExpertsSpec {
             first,
             down,
             inner,
             chosen,
             gating: Gating::Softmax,
-            scales: Some(b.vector(name("router.per_expert_scale"), count, 0.0)),
+            scales: Some(b.vector(format!("{layer}.router.per_expert_scale"), count, 0.0)),
             curve: Some(Curve::GELU),
             shared: None,
             shared_gate: None,
@@ -207,22 +184,14 @@ impl Gemma {
         self.rms_norm_eps.unwrap_or(1e-6)
     }
 
-    fn mixture(&self) -> [(&'static str, usize); 3] {
-        let sizes = [
-            ("num_experts", self.num_experts),
-            ("top_k_experts", self.top_k_experts),
-            ("moe_intermediate_size", self.moe_intermediate_size),
-        ];
-        sizes.map(|(name, size)| (name, size.unwrap_or(0)))
+    /// The experts, those that a row chooses, and their inner width.
+    fn mixture(&self) -> [usize; 3] {
+        [self.num_experts, self.top_k_experts, self.moe_intermediate_size].map(|size| size.unwrap_or(0))
     }
 
     fn layer(&self, index: usize) -> Result<Layer> {
         let kind = &self.layer_types[index];
-        let window = match kind.as_str() {
-            "full_attention" => None,
-            "sliding_attention" => Some(self.sliding_window),
-            other => bail!("layer_types has {other:?}, which is not supported"),
-        };
+        let window = (kind == "sliding_attention").then_some(self.sliding_window);
         let own = match &self.per_layer_config {
             Some(layers) => layers.iter().find(|(number, _)| number.parse() == Ok(index)).map(|(_, &heads)| heads),
             None => window.is_none().then_some(Heads {
@@ -242,29 +211,25 @@ impl Gemma {
 
     fn validate(&self) -> Result<()> {
         let layers = self.num_hidden_layers;
+        check_outline(self.vocab_size, self.hidden_size, self.max_position_embeddings)?;
         for (name, value, multiple, most) in [
-            ("vocab_size", self.vocab_size, 1, 1 << 22),
-            ("hidden_size", self.hidden_size, 32, 1 << 17),
             ("intermediate_size", self.intermediate_size, 32, 1 << 19),
             ("num_hidden_layers", layers, 1, 1 << 10),
-            ("max_position_embeddings", self.max_position_embeddings, 1, 1 << 24),
             ("sliding_window", self.sliding_window, 1, 1 << 20),
         ] {
             check_size(name, value, multiple, most)?;
         }
-        let [count, chosen, inner] = self.mixture();
-        let limits = [(count, 1, Experts::MOST), (chosen, 1, Experts::MOST_CHOSEN.min(count.1)), (inner, 32, 1 << 16)];
-        let mut limits = limits.into_iter().filter(|_| self.enable_moe_block);
-        limits.try_for_each(|((name, value), multiple, most)| check_size(name, value, multiple, most))?;
-
-        let (types, shared) = (self.layer_types.len(), self.num_kv_shared_layers);
-        ensure!(types == layers, "layer_types has {types} entries, but num_hidden_layers is {layers}");
+        if self.enable_moe_block {
+            let [count, chosen, inner] = self.mixture();
+            check_experts(("num_experts", count), ("top_k_experts", chosen), inner)?;
+        }
+        layer_kinds("layer_types", &self.layer_types, layers, "full_attention", &["sliding_attention"])?;
         ensure!(self.layer_types[layers - 1] == "full_attention", "the last of layer_types must be full_attention");
-        let wanted = if self.is_assistant { layers } else { 0 };
+        let (shared, wanted) = (self.num_kv_shared_layers, if self.is_assistant { layers } else { 0 });
         ensure!(shared == wanted, "num_kv_shared_layers is {shared}; only {wanted} is supported");
         let inputs = self.hidden_size_per_layer_input.unwrap_or(256);
         ensure!(inputs == 0, "hidden_size_per_layer_input is {inputs}; only 0 is supported");
-        ensure!(self.epsilon() > 0.0 && self.epsilon() < 1.0, "rms_norm_eps is outside 0 to 1");
+        check_positive("rms_norm_eps", self.epsilon(), 1.0)?;
         let is_sound = |limit: f32| (1e-3..=1e4).contains(&limit);
         ensure!(self.final_logit_softcapping.is_none_or(is_sound), "final_logit_softcapping is outside 0.001 to 10000");
         Ok(())
