@@ -77,12 +77,12 @@ pub fn keep_ranks_on_loopback() {
 }
 
 /// The bytes free for a model on the device that `auto` would choose.
-pub fn memory_for_models(notice: Notice) -> Result<usize> {
+pub fn memory_for_models(device: usize, notice: Notice) -> Result<usize> {
     #[cfg(any(target_os = "macos", all(test, target_arch = "x86_64")))]
     if means_metal(Choice::Auto) {
-        return super::metal::Metal::memory(0).or_else(|_| host_memory());
+        return super::metal::Metal::memory(device).or_else(|_| host_memory());
     }
-    patiently(notice, || open_cuda(0, false, false)).map_or_else(|_| host_memory(), |gpu| gpu.free_memory())
+    patiently(notice, || open_cuda(device, false, false)).map_or_else(|_| host_memory(), |gpu| gpu.free_memory())
 }
 
 fn means_metal(choice: Choice) -> bool {

@@ -32,9 +32,8 @@ pub struct DeviceArgs {
     #[arg(long, default_value = "auto")]
     #[arg(value_parser = one_of(&BACKENDS))]
     backend: Choice,
-    /// Which GPU [default: 0]
-    #[arg(long, value_name = "N", env = "TF_CUDA_DEVICE")]
-    device: Option<usize>,
+    #[command(flatten)]
+    gpu: GpuArg,
     /// Use only the CUDA kernels that every supported card runs
     #[arg(long)]
     base_kernels: bool,
@@ -62,6 +61,13 @@ pub struct DeviceArgs {
     pub seat: Seat,
 }
 
+#[derive(clap::Args, Clone, Copy)]
+pub struct GpuArg {
+    /// Which GPU [default: 0]
+    #[arg(long, value_name = "N", env = "TF_CUDA_DEVICE")]
+    pub device: Option<usize>,
+}
+
 /// This process's place among those that share a model.
 #[derive(Clone, Copy, Default)]
 pub struct Seat {
@@ -79,7 +85,7 @@ impl Seat {
 
 impl DeviceArgs {
     pub fn open(&self) -> Result<Box<dyn Backend>> {
-        let &Self { backend: choice, device, base_kernels, threads, precision: (precision, fp8_inputs), .. } = self;
+        let &Self { backend: choice, gpu: GpuArg { device }, base_kernels, threads, precision: (precision, fp8_inputs), .. } = self;
         let keep_warm = Duration::from_secs(self.keep_warm);
         let further = if self.seat.is_local { self.seat.rank.index } else { 0 };
         let device = if further == 0 { device } else { Some(device.unwrap_or(0).saturating_add(further)) };

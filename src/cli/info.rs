@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use indicatif::DecimalBytes;
 
 use super::compiled::list;
-use super::device::notice;
+use super::device::{GpuArg, notice};
 use super::fetch::{Blueprint, Described, describe};
 use super::fit;
 use crate::backend::Precision;
@@ -31,6 +31,8 @@ const DEVICE: Options = Options {
 pub struct Info {
     /// A folder, a Hub repo id or repo@revision
     model: String,
+    #[command(flatten)]
+    gpu: GpuArg,
 }
 
 impl Info {
@@ -47,7 +49,7 @@ impl Info {
             Blueprint::Drafter(kind, _) => (format!("{} drafter", kind.name), None),
         };
         let licence = checkpoint.licence().or(recipe.and_then(|recipe| recipe.licence.clone()));
-        let backend = select::open(&DEVICE, notice)?;
+        let backend = select::open(&Options { device: self.gpu.device, ..DEVICE }, notice)?;
         let runs = match formats.iter().try_for_each(|&format| backend.accepts(described.program(), format)) {
             Ok(()) => format!("yes, on {}", backend.device()),
             Err(reason) => format!("not on {}: {reason:#}", backend.device()),

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anyhow::Result;
 use indicatif::DecimalBytes;
 
-use super::device::notice;
+use super::device::{GpuArg, notice};
 use super::fit;
 use crate::backend::select::memory_for_models;
 use crate::checkpoint::Recipe;
@@ -13,11 +13,14 @@ use crate::checkpoint::hub::{RepoId, Snapshot};
 use crate::models::FAMILIES;
 
 #[derive(clap::Args)]
-pub struct Models {}
+pub struct Models {
+    #[command(flatten)]
+    gpu: GpuArg,
+}
 
 impl Models {
     pub fn run(self) -> Result<()> {
-        let memory = memory_for_models(notice)? as u64;
+        let memory = memory_for_models(self.gpu.device.unwrap_or(0), notice)? as u64;
         let width = Recipe::all().iter().map(|recipe| recipe.repo.len()).max().unwrap_or(0) + 2;
         let row = |[model, size, downloaded, fits]: [&str; 4]| {
             format!("{model:width$}  {size:>9}  {downloaded:10}  {fits}\n")

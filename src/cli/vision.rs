@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use clap::builder::RangedU64ValueParser;
 
 use super::compiled::Compiled;
+use super::device::within;
 use super::fetch::Described;
 use crate::backend::Backend;
 use crate::checkpoint::{Checkpoint, ProcessorSettings, Rearranged, Weights};
@@ -27,11 +27,11 @@ pub struct VisionArgs {
     vision_urls: bool,
     /// The images that a request shows the model; older ones in its history become notes
     #[arg(long, value_name = "N", default_value_t = 4)]
-    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=Picture::MOST as u64))]
+    #[arg(value_parser = within(1..=Picture::MOST as u64))]
     vision_max_images: usize,
     /// The tokens that a request's images share, of which one takes at most 4096
     #[arg(long, value_name = "N", default_value_t = MOST_TOKENS_EACH)]
-    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(Picture::MOST as u64..=65_536))]
+    #[arg(value_parser = within(Picture::MOST as u64..=65_536))]
     vision_image_tokens: usize,
     /// Leave the tower out of the memory budget, and load it only while there are images to read
     #[arg(long)]

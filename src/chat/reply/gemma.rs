@@ -165,9 +165,14 @@ fn escape(cursor: Cursor<'_>) -> Respelled<'_> {
     let mut after = cursor;
     Ok(match after.next()?.0 {
         '\'' => ("'".into(), after),
-        known @ ('"' | '\\' | '/' | 'b' | 'f' | 'n' | 'r' | 't' | 'u') => (format!("\\{known}"), after),
+        known @ ('"' | '\\' | '/' | 'b' | 'f' | 'n' | 'r' | 't') => (format!("\\{known}"), after),
+        'u' if has_hex_digits(after).otherwise(|| Ok(false))? => ("\\u".into(), after),
         _ => (escaped("\\"), cursor),
     })
+}
+
+fn has_hex_digits(mut cursor: Cursor<'_>) -> Look<bool> {
+    (0..4).try_fold(true, |all, _| Ok(all && cursor.next()?.0.is_ascii_hexdigit()))
 }
 
 /// A number, a boolean or null.

@@ -34,6 +34,7 @@ fn arguments_and_their_common_slips_are_read_as_json() {
         ("{` a:1`:2}", json!({" a:1": 2})),
         (" {\n  a : 1 ,\n  b: [ 2, 3, ],\n}\n", json!({"a": 1, "b": [2, 3]})),
         (r#"{"a": "\u00e9\n\"", 'b': ['it\'s "\d"']}"#, json!({"a": "é\n\"", "b": ["it's \"\\d\""]})),
+        (r#"{a:"C:\users",b:'\u12'}"#, json!({"a": r"C:\users", "b": r"\u12"})),
         ("{a=`x`b='y'}", json!({"a": "x", "b": "y"})),
         ("{a:src/a b.rs ,b:0042,c:[x],d:y`}", json!({"a": "src/a b.rs", "b": "0042", "c": ["x"], "d": "y"})),
         ("{a:{b:[1", json!({"a": {"b": [1]}})),

@@ -61,6 +61,7 @@ pub fn build(config: &Config, processor: ProcessorSettings, tensors: Tensors) ->
     w.b.read_out(rows);
 
     let [_, down, across] = settings.rope_parameters.mrope_section.unwrap_or([11, 11, 10]);
+    ensure!(down.max(across) <= 21, "mrope_section gives an axis {} pairs, and may give 21", down.max(across));
     let axes = (0..64).map(|pair| match (pair % 3, pair / 3) {
         (1, nth) if nth < down => Axis::Row,
         (2, nth) if nth < across => Axis::Column,

@@ -54,6 +54,8 @@ fn start(route: Route, exchange: &Exchange, fields: Fields) -> Result<(Reply, Ve
     for job in std::iter::successors(Some(job), |job| Some(job.for_prompt(more_prompts.next()?))) {
         let prompt = match &job.prompt {
             Prompt::Conversation(_) => String::new(),
+            // It is refused below, so its text is not worth making.
+            Prompt::Tokens(tokens) if tokens.len() > exchange.served.engine.context() => String::new(),
             Prompt::Text { text, .. } => text.clone(),
             Prompt::Tokens(tokens) => exchange.served.chat.decode(tokens),
         };
