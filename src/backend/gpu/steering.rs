@@ -43,8 +43,8 @@ impl<S: Stream> Steerer<S> {
         let words = encode(batch, self.vocabulary)?;
         let outgrown = words.len() > self.upload.words().len();
         if outgrown {
-            self.upload = stream.pinned(2 * words.len())?;
-            self.words = stream.filled(4 * 2 * words.len(), 0)?;
+            // Both or neither, so that they stay of one size if memory runs out.
+            (self.upload, self.words) = (stream.pinned(2 * words.len())?, stream.filled(4 * 2 * words.len(), 0)?);
         }
         self.upload.words()[..words.len()].copy_from_slice(&words);
         stream.upload(&self.upload, &self.words, words.len())?;
@@ -104,8 +104,6 @@ fn encode(batch: &Batch, vocabulary: usize) -> Result<Vec<u32>> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use super::*;
     use crate::program::Node;
     use crate::sampling::{Mask, Penalties, Sampling, Tally};
