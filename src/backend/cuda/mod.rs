@@ -24,6 +24,7 @@ use self::pack::Unpacker;
 use self::workspace::Workspace;
 use super::Backend;
 use super::allowance::{Allowance, shared_gpu_memory};
+use super::gpu::checks::{TOLERANCE, check_experts, check_fetching};
 use super::gpu::{
     self, Address, BraidedKernels, Breadth, Geometry, Gpu, GpuRunner, Grid, Launcher, Layout, Multiplication,
     OpenError, Packed, PagedKernels, PortableKernels, RoutedMultiplication,
@@ -53,8 +54,6 @@ pub struct Cuda {
     context: Arc<Context>,
     team: Team,
     gathering: Gathering,
-    /// The unpacking steps that have been checked with experts.
-    routed: Arc<Mutex<HashSet<Unpacker>>>,
     /// The rarer ops that have been checked, by name.
     checked: Arc<Mutex<HashSet<String>>>,
     /// Why a check after start-up failed. Nothing more is loaded then.
@@ -96,7 +95,6 @@ impl Cuda {
             context,
             team: Team::default(),
             gathering: Gathering::Never,
-            routed: Arc::default(),
             checked: Arc::default(),
             fault: Arc::default(),
             #[cfg(test)]
@@ -104,48 +102,22 @@ impl Cuda {
         })
     }
 
-    /// Compiles and checks the kernels of a rarer format, the first time that it is met.
-    fn prepare_format(&self, format: Format) -> Result<()> {
-        if self.kernels.add(&self.context, Unpacker::of(format))?
-            && let Err(error) = self_check::run_on(&self.clone().with_fp8_inputs(false), format)
-        {
-            self.fault.get_or_init(|| format!("the kernels for {format} weights failed their self-check: {error:#}"));
-        }
-        self.soundness()
-    }
-
-    /// The same for packed keys and values.
-    fn prepare_paged(&self, stored: KvType) -> Result<()> {
-        if stored.is_packed()
-            && self.kernels.add_packed(&self.context)?
-            && let Err(error) = self_check::run_packed(self)
-        {
-            self.fault
-                .get_or_init(|| format!("the kernels for --kv-dtype {stored} failed their self-check: {error:#}"));
-        }
-        self.soundness()
-    }
-
-    /// The same for experts, whose kernels are compiled with their format's.
-    fn prepare_experts(&self, format: Format) -> Result<()> {
-        let is_new = self.routed.lock().unwrap_or_else(PoisonError::into_inner).insert(Unpacker::of(format));
-        if is_new && let Err(error) = gpu::checks::check_experts(&self.clone().with_fp8_inputs(false), format) {
-            self.fault.get_or_init(|| format!("the kernels for {format} experts failed their self-check: {error:#}"));
-        }
-        self.soundness()
-    }
-
-    /// The same for ops that few families have.
-    fn prepare_ops(&self, name: &str, check: impl FnOnce() -> Result<()>) -> Result<()> {
-        let is_new = self.checked.lock().unwrap_or_else(PoisonError::into_inner).insert(name.into());
+    /// Checks the kernels for a rarer `subject` if they are new. Fails if any such check ever has.
+    fn check_new(&self, is_new: bool, subject: &str, check: impl FnOnce() -> Result<()>) -> Result<()> {
         if is_new && let Err(error) = check() {
-            self.fault.get_or_init(|| format!("the kernels for {name} failed their self-check: {error:#}"));
+            self.fault.get_or_init(|| format!("the kernels for {subject} failed their self-check: {error:#}"));
         }
-        self.soundness()
+        self.fault.get().map_or(Ok(()), |fault| Err(anyhow!("{fault}")))
     }
 
-    fn soundness(&self) -> Result<()> {
-        self.fault.get().map_or(Ok(()), |fault| Err(anyhow!("{fault}")))
+    /// The same, the first time that the subject is met.
+    fn check_once(&self, subject: &str, check: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.check_new(self.meets(subject.into()), subject, check)
+    }
+
+    /// Whether it is the first time.
+    fn meets(&self, subject: String) -> bool {
+        self.checked.lock().unwrap_or_else(PoisonError::into_inner).insert(subject)
     }
 }
 
@@ -166,32 +138,41 @@ impl Gpu for Cuda {
     }
 
     fn prepare(&self, program: &Program, formats: &[Format]) -> Result<()> {
-        formats.iter().try_for_each(|&format| self.prepare_format(format))?;
+        let unrounded = self.clone().with_fp8_inputs(false);
+        for &format in formats {
+            let is_new = self.kernels.add(&self.context, Unpacker::of(format))?;
+            self.check_new(is_new, &format!("{format} weights"), || self_check::run_on(&unrounded, format))?;
+        }
         if formats.iter().any(|&format| self.may_narrow_inputs(format)) {
             self.kernels.add_float8(&self.context)?;
-            self.prepare_ops("FP8 activations", || self_check::run_fp8_inputs(self))?;
+            self.check_once("FP8 activations", || self_check::run_fp8_inputs(self))?;
         }
         if program.matrices.iter().any(|matrix| matrix.f16_inputs) {
             self.kernels.add_float16(&self.context)?;
-            self.prepare_ops("f16 activations", || self_check::run_f16_inputs(self))?;
+            self.check_once("f16 activations", || self_check::run_f16_inputs(self))?;
         }
         if program.ops().any(|op| matches!(op, Op::Experts(_) | Op::Grouped { .. })) {
-            formats.iter().try_for_each(|&format| self.prepare_experts(format))?;
+            for &format in formats {
+                // Formats with one unpacking step have the same kernels.
+                let is_new = self.meets(format!("{:?} experts", Unpacker::of(format)));
+                self.check_new(is_new, &format!("{format} experts"), || check_experts(&unrounded, format))?;
+            }
         }
         if program.ops().any(|op| matches!(op, Op::Recur { rule: Rule::Mamba { .. }, .. })) {
-            self.prepare_ops("Mamba-2", || self_check::run_mamba(self))?;
+            self.check_once("Mamba-2", || self_check::run_mamba(self))?;
         }
         let stored = program.kv_type();
-        self.prepare_paged(stored)?;
+        let is_new = stored.is_packed() && self.kernels.add_packed(&self.context)?;
+        self.check_new(is_new, &format!("--kv-dtype {stored}"), || self_check::run_packed(self))?;
         if program.ops().any(|op| matches!(op, Op::Sandwich(_))) {
-            self.prepare_ops(&format!("sliding windows in {stored}"), || self_check::run_sliding(self, stored))?;
+            self.check_once(&format!("sliding windows in {stored}"), || self_check::run_sliding(self, stored))?;
         }
         if BraidedKernels::<Function>::are_needed_by(program) {
             self.kernels.add_braided(&self.context)?;
-            self.prepare_ops("several streams and sparse attention", || self_check::run_braided(self))?;
+            self.check_once("several streams and sparse attention", || self_check::run_braided(self))?;
         }
         if program.ops().any(|op| matches!(op, Op::Given { .. })) {
-            self.prepare_ops("images", || super::check::check_tower(self, gpu::checks::TOLERANCE))?;
+            self.check_once("images", || super::check::check_tower(self, TOLERANCE))?;
         }
         Ok(())
     }
@@ -319,7 +300,7 @@ impl Backend for Cuda {
 
     fn load(&self, program: &Program, weights: &dyn Weights, capacity: Capacity) -> Result<Box<dyn Runner>> {
         if program.held(weights)?.iter().any(Option::is_some) {
-            self.prepare_ops("fetching experts", || gpu::checks::check_fetching(self, Format::Dense(Float::Bf16)))?;
+            self.check_once("fetching experts", || check_fetching(self))?;
         }
         Ok(Box::new(GpuRunner::load(self, program, weights, capacity)?))
     }

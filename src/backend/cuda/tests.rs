@@ -15,7 +15,7 @@ use crate::backend::gpu::cases::draws::{check_draws, check_steered_draws};
 use crate::backend::gpu::cases::{
     FOUR_BITS, check_moved_cut_is_caught, check_refusals, every_attention, every_format, every_recurrence, sliced,
 };
-use crate::backend::gpu::checks::{TOLERANCE, check_experts, tolerance};
+use crate::backend::gpu::checks::tolerance;
 use crate::backend::unpacking::{check_trellises, check_unpacking};
 use crate::checkpoint::Minifloat;
 

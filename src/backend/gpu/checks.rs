@@ -18,9 +18,7 @@ pub fn tolerance(probe: Probe) -> f32 {
 
 /// Runs both sizes of tile, with more than one tile for an expert.
 pub fn check_experts(gpu: &dyn Backend, format: Format) -> Result<()> {
-    let least =
-        Probe { width: 128, inner: 128, heads: 4, kv_heads: 1, head_dim: 32, vocabulary: 100, ..Probe::small(format) };
-    let mut trial = Probe { experts: Some([4, 2]), ..least }.load(gpu, 40, 40)?;
+    let mut trial = mixture(format, [4, 2]).load(gpu, 40, 40)?;
     trial.check_accuracy(16, TOLERANCE)?;
     trial.check_chunks(&[40])?;
     trial.check_chunks(&[5, 11])
@@ -73,16 +71,19 @@ pub fn check_braided(gpu: &dyn Backend, probe: Probe) -> Result<()> {
 }
 
 /// Experts that come through one slot give the bits of resident ones.
-pub fn check_fetching(gpu: &dyn Backend, format: Format) -> Result<()> {
-    let probe = Probe {
+pub fn check_fetching(gpu: &dyn Backend) -> Result<()> {
+    mixture(Format::Dense(Float::Bf16), [3, 2]).load(gpu, 3, 3)?.on_disk(gpu, 0)?.check_chunks(&[3])
+}
+
+fn mixture(format: Format, experts: [usize; 2]) -> Probe {
+    Probe {
         width: 128,
         inner: 128,
         heads: 4,
         kv_heads: 1,
         head_dim: 32,
         vocabulary: 100,
-        experts: Some([3, 2]),
+        experts: Some(experts),
         ..Probe::small(format)
-    };
-    probe.load(gpu, 3, 3)?.on_disk(gpu, 0)?.check_chunks(&[3])
+    }
 }

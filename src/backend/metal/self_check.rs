@@ -117,7 +117,7 @@ fn checks() -> Vec<(String, Check, Probe)> {
             probe,
         ));
     }
-    checks.push(("with experts that are fetched".into(), |metal, probe| check_fetching(metal, probe.format), least));
+    checks.push(("with experts that are fetched".into(), |metal, _| check_fetching(metal), least));
     checks.push(("in a drafter's block".into(), check_block, least));
     checks
 }

@@ -14,7 +14,7 @@ const BLOCK: usize = 32;
 const RUN: usize = 8;
 
 /// A format's unpacking step. Each has a PTX module.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unpacker {
     Bf16,
     F16,
