@@ -3,11 +3,9 @@
 use anyhow::{Context, Result, ensure};
 
 use super::Backend;
-use super::check::{Braiding, Probe, check_close, packing_tolerance};
+use super::check::{Braiding, Probe, Trial, chain, check_close, packing_tolerance};
 use crate::checkpoint::{Float, Format, Matrix, Minifloat, RandomWeights, Shape, Trellis, Weights};
-use crate::program::{
-    AttentionSpec, Batch, Builder, Capacity, DeltaShape, Experts, KvType, Node, Output, Rope, Runner, reference,
-};
+use crate::program::{AttentionSpec, Builder, Capacity, DeltaShape, Experts, KvType, Rope, Runner, reference};
 
 pub fn every_kv_type(probe: Probe) -> [Probe; 3] {
     [KvType::Bf16, KvType::Int8, KvType::Int4].map(|stored| Probe { stored, ..probe })
@@ -28,10 +26,16 @@ pub fn check_storage(backend: &dyn Backend, probe: Probe, tolerance: f32) -> Res
     trial.check_resuming(70)
 }
 
+/// Chunks and trees of each of these sizes give the serial bits.
+pub fn check_counts(trial: &mut Trial, counts: impl IntoIterator<Item = usize>) -> Result<()> {
+    counts
+        .into_iter()
+        .try_for_each(|rows| trial.check_chunks(&[rows]).and_then(|()| trial.check_tree(rows % 131, rows)))
+}
+
 /// A few experts that most rows share, the 35B's count, and the most that there can be.
 pub fn every_mixture(format: Format) -> [Probe; 3] {
-    let least =
-        Probe { width: 64, inner: 64, heads: 2, kv_heads: 1, head_dim: 32, vocabulary: 40, ..Probe::small(format) };
+    let least = Probe::least(format);
     [(160, [3, 1]), (64, [256, 8]), (32, [Experts::MOST, 2])].map(|(width, experts)| Probe {
         width,
         inner: width.max(96) - 64,
@@ -84,15 +88,7 @@ pub fn check_window(backend: &dyn Backend, probe: Probe, tolerance: f32) -> Resu
 /// Each family's streams: with pools that are shorter than a detour, and longer than a page; with packed keys; and with
 /// more heads than a span has queries.
 pub fn every_braiding() -> [Probe; 7] {
-    let least = Probe {
-        width: 64,
-        inner: 64,
-        heads: 2,
-        kv_heads: 1,
-        head_dim: 32,
-        vocabulary: 40,
-        ..Probe::small(Format::Dense(Float::Bf16))
-    };
+    let least = Probe::least(Format::Dense(Float::Bf16));
     let hybrid = Some(DeltaShape { key_heads: 2, value_heads: 2, key_dim: 64, value_dim: 64 });
     let format = Format::Affine { bits: 4, group: 32, scales: Float::Bf16 };
     [
@@ -162,11 +158,8 @@ pub fn every_trellis() -> impl Iterator<Item = Probe> {
         width: 128,
         inner: 160,
         heads: 5,
-        kv_heads: 1,
-        head_dim: 32,
-        vocabulary: 40,
         experts: Some([3, 2]),
-        ..Probe::small(Format::Trellis(trellis))
+        ..Probe::least(Format::Trellis(trellis))
     });
     let dense = Probe { width: 160, inner: 544, experts: None, ..dense };
     [dense, gated, Probe { mamba: true, ..squared }, Probe { window: Some(20), ..sliding }].into_iter()
@@ -228,10 +221,7 @@ pub fn check_small_steps(backend: &dyn Backend) -> Result<()> {
 const SHORT: Capacity = Capacity { rows: 8, outputs: 8, slots: 8, pages: 1, sequences: 1, poisoned: true };
 
 fn check_short_text(runner: &mut dyn Runner, tokens: &[u32], exact: &[Vec<f32>]) -> Result<()> {
-    let (mut nodes, mut batch) = (Node::chain(tokens), Batch::default());
-    nodes.iter_mut().for_each(|node| node.output = Some(Output::Logits));
-    batch.push(&[0], 0, &nodes, 0);
-    check_close(exact, &super::check::logits(runner, &batch)?, 0.01, 0).map(drop)
+    check_close(exact, &super::check::logits(runner, &chain(&[0], 0, tokens))?, 0.01, 0).map(drop)
 }
 
 /// Random weights whose vectors go through a function of their names and values.

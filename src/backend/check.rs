@@ -227,11 +227,11 @@ impl Trial {
 
     /// The device's draws, rankings and scores of the first `rows` positions equal the definition's, in plain passes
     /// and in steered ones. Settings and steerings are taken in turn.
-    pub fn check_draws(&mut self, settings: &[Sampling], rows: usize) -> Result<()> {
+    pub fn check_draws(&mut self, rows: usize) -> Result<()> {
+        let settings = sampling_settings();
         for steerings in [vec![None], steerings(self.probe.vocabulary)] {
             for output in [Output::Draw, Output::Rank] {
-                let mut batch = Batch::default();
-                batch.push(&self.pages(1), 0, &self.chain(0, rows), 0);
+                let mut batch = chain(&self.pages(1), 0, &self.tokens[..rows]);
                 for (position, row) in batch.rows.iter_mut().enumerate() {
                     row.output = Some(output(settings[position % settings.len()]));
                     row.steering = steerings[position % steerings.len()].clone();
@@ -273,8 +273,7 @@ impl Trial {
     }
 
     fn chain(&self, start: usize, len: usize) -> Vec<Node> {
-        let nodes = Node::chain(&self.tokens[start..start + len]);
-        nodes.into_iter().map(|node| Node { output: Some(Output::Logits), ..node }).collect()
+        wanting_logits(&self.tokens[start..start + len])
     }
 
     /// A lane's pages are scattered, and run backwards.
@@ -312,12 +311,26 @@ impl Trial {
 
     fn expect_serial(&self, start: usize, rows: &[Vec<f32>]) -> Result<()> {
         for (position, got) in (start..).zip(rows) {
-            let same =
-                got.iter().map(|got| got.to_bits()).eq(self.serial[position].iter().map(|alone| alone.to_bits()));
+            let same = same_bits(got, &self.serial[position]);
             ensure!(same, "logits at position {position} differ from those of the row alone");
         }
         Ok(())
     }
+}
+
+/// A pass of one sequence, whose every row wants its logits.
+pub fn chain(pages: &[PageId], committed: usize, tokens: &[u32]) -> Batch {
+    let mut batch = Batch::default();
+    batch.push(pages, committed, &wanting_logits(tokens), 0);
+    batch
+}
+
+fn wanting_logits(tokens: &[u32]) -> Vec<Node> {
+    Node::chain(tokens).into_iter().map(|node| Node { output: Some(Output::Logits), ..node }).collect()
+}
+
+pub fn same_bits(first: &[f32], second: &[f32]) -> bool {
+    first.iter().map(|value| value.to_bits()).eq(second.iter().map(|value| value.to_bits()))
 }
 
 /// Runs a batch whose outputs are all logits, which must be finite.

@@ -3,9 +3,9 @@
 use anyhow::{Context, Result, ensure};
 
 use super::Backend;
-use super::check::logits;
+use super::check::{chain, logits};
 use crate::checkpoint::{Float, Format, Matrix, Minifloat, RandomWeights, Scaling, Shape, Weights};
-use crate::program::{Batch, Builder, Capacity, Node, Op, Output};
+use crate::program::{Builder, Capacity, Op};
 
 /// Its square root is a power of two, so a norm turns a one among zeros into that exactly.
 const WIDTH: usize = 256;
@@ -93,8 +93,6 @@ fn through(backend: &dyn Backend, weights: &EveryCode, table: &str, head: &str) 
         program.head = vec![norm.clone(), Op::Matmul { input: rotation.input, matrix: *matrix, out: *out }];
     }
     let mut runner = backend.load(&program, weights, capacity)?;
-    let (mut nodes, mut batch) = (Node::chain(&Vec::from_iter(0..tokens as u32)), Batch::default());
-    nodes.iter_mut().for_each(|node| node.output = Some(Output::Logits));
-    batch.push(&[0, 1, 2, 3], 0, &nodes, 0);
+    let batch = chain(&[0, 1, 2, 3], 0, &Vec::from_iter(0..tokens as u32));
     logits(runner.as_mut(), &batch).with_context(|| weights.0.to_string())
 }

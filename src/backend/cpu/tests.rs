@@ -5,10 +5,11 @@ use sha2::{Digest, Sha256};
 
 use super::*;
 use crate::backend::cases::{
-    check_braiding, check_fetched, check_mixture, check_rotated_loans, check_small_steps, check_storage, check_window,
-    every_braiding, every_kv_type, every_mamba, every_mixture, every_trellis, every_window, everything_fetched,
+    check_braiding, check_counts, check_fetched, check_mixture, check_rotated_loans, check_small_steps, check_storage,
+    check_window, every_braiding, every_kv_type, every_mamba, every_mixture, every_trellis, every_window,
+    everything_fetched,
 };
-use crate::backend::check::{Probe, sampling_settings};
+use crate::backend::check::{Probe, same_bits};
 use crate::backend::containment::check_nan;
 use crate::backend::unpacking::{check_trellises, check_unpacking};
 use crate::checkpoint::{Matrix, Minifloat, Shape};
@@ -34,6 +35,13 @@ pub const NARROW_FORMATS: [Format; 4] = [
 
 pub fn every_cpu(threads: usize, precision: Precision) -> impl Iterator<Item = Cpu> {
     Isa::available().into_iter().map(move |isa| Cpu::with_isa(isa, threads, precision).unwrap())
+}
+
+fn on_each(precision: Precision, probes: impl IntoIterator<Item = Probe>, check: impl Fn(&Cpu, Probe) -> Result<()>) {
+    let cpu = Cpu::new(2, precision).unwrap();
+    for probe in probes {
+        check(&cpu, probe).unwrap_or_else(|error| panic!("{probe:?}: {error:#}"));
+    }
 }
 
 /// Each format once, and the affine ones at both precisions.
@@ -82,20 +90,8 @@ fn a_row_has_the_same_bits_in_any_company() {
 
 #[test]
 fn a_row_has_the_same_bits_among_every_count_of_rows_up_to_512() {
-    let probe = Probe {
-        width: 64,
-        inner: 64,
-        heads: 2,
-        kv_heads: 1,
-        head_dim: 32,
-        vocabulary: 40,
-        ..Probe::hybrid(FORMATS[3])
-    };
-    let mut trial = probe.load(&Cpu::new(2, Precision::Auto).unwrap(), 530, 512).unwrap();
-    for rows in 2..=512 {
-        trial.check_chunks(&[rows]).unwrap();
-        trial.check_tree(rows % 131, rows).unwrap();
-    }
+    let probe = Probe { hybrid: Probe::hybrid(FORMATS[3]).hybrid, ..Probe::least(FORMATS[3]) };
+    check_counts(&mut probe.load(&Cpu::new(2, Precision::Auto).unwrap(), 530, 512).unwrap(), 2..=512).unwrap();
 }
 
 #[test]
@@ -115,9 +111,8 @@ fn experts_are_accurate_and_have_the_same_bits_in_any_company_on_any_processor()
     for probe in every_mixture(FORMATS[4]).into_iter().chain(formats) {
         let cpu = Cpu::new(2, Precision::Auto).unwrap();
         check_mixture(&cpu, probe, 0.05).unwrap_or_else(|error| panic!("{probe:?}: {error:#}"));
-        let bits =
-            |cpu: &Cpu| Vec::from_iter(probe.load(cpu, 4, 1).unwrap().serial.concat().iter().map(|x| x.to_bits()));
-        assert!(every_cpu(3, Precision::Auto).all(|other| bits(&other) == bits(&cpu)), "{probe:?}");
+        let logits = |cpu: &Cpu| probe.load(cpu, 4, 1).unwrap().serial.concat();
+        assert!(every_cpu(3, Precision::Auto).all(|other| same_bits(&logits(&other), &logits(&cpu))), "{probe:?}");
     }
     check_nan(&Cpu::new(2, Precision::Auto).unwrap(), few).unwrap();
 }
@@ -148,7 +143,7 @@ fn a_nan_fails_only_the_rows_that_see_it() {
 #[test]
 fn draws_equal_the_definition() {
     let mut trial = Probe::small(FORMATS[0]).load(&Cpu::new(2, Precision::Auto).unwrap(), 33, 33).unwrap();
-    trial.check_draws(&sampling_settings(), 33).unwrap();
+    trial.check_draws(33).unwrap();
 }
 
 fn shrink(probe: Probe) -> Probe {
@@ -223,9 +218,7 @@ fn every_processor_gives_the_same_bits_in_exl3() {
 
 #[test]
 fn exl3_is_accurate_and_has_the_same_bits_in_any_company() {
-    let cpu = Cpu::new(2, Precision::Auto).unwrap();
-    every_trellis()
-        .for_each(|probe| check_storage(&cpu, probe, 0.01).unwrap_or_else(|error| panic!("{probe:?}: {error:#}")));
+    on_each(Precision::Auto, every_trellis(), |cpu, probe| check_storage(cpu, probe, 0.01));
 }
 
 #[test]
@@ -313,18 +306,12 @@ fn mamba_keeps_its_smallest_steps() {
 
 #[test]
 fn mamba_is_accurate_and_has_the_same_bits_in_any_company() {
-    let cpu = Cpu::new(2, Precision::Full).unwrap();
-    for probe in every_mamba(FORMATS[2]) {
-        check_storage(&cpu, probe, 0.01).unwrap_or_else(|error| panic!("{probe:?}: {error:#}"));
-    }
+    on_each(Precision::Full, every_mamba(FORMATS[2]), |cpu, probe| check_storage(cpu, probe, 0.01));
 }
 
 #[test]
 fn windows_are_accurate_and_have_the_same_bits_in_any_company() {
-    let cpu = Cpu::new(2, Precision::Full).unwrap();
-    for probe in every_window(FORMATS[2]) {
-        check_window(&cpu, probe, 0.01).unwrap_or_else(|error| panic!("{probe:?}: {error:#}"));
-    }
+    on_each(Precision::Full, every_window(FORMATS[2]), |cpu, probe| check_window(cpu, probe, 0.01));
 }
 
 #[test]
@@ -334,10 +321,7 @@ fn every_processor_gives_the_same_bits_in_windows() {
 
 #[test]
 fn streams_and_sparse_attention_are_accurate_and_have_the_same_bits_in_any_company() {
-    let cpu = Cpu::new(2, Precision::Full).unwrap();
-    for probe in every_braiding() {
-        check_braiding(&cpu, probe, 0.02).unwrap_or_else(|error| panic!("{probe:?}: {error:#}"));
-    }
+    on_each(Precision::Full, every_braiding(), |cpu, probe| check_braiding(cpu, probe, 0.02));
 }
 
 #[test]
@@ -347,8 +331,5 @@ fn every_processor_gives_the_same_bits_on_several_streams() {
 
 #[test]
 fn weights_on_disk_give_the_bits_of_resident_ones() {
-    let cpu = Cpu::new(2, Precision::Auto).unwrap();
-    for probe in everything_fetched() {
-        check_fetched(&cpu, probe).unwrap_or_else(|error| panic!("{probe:?}: {error:#}"));
-    }
+    on_each(Precision::Auto, everything_fetched(), |cpu, probe| check_fetched(cpu, probe));
 }

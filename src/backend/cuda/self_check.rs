@@ -5,7 +5,7 @@ use anyhow::{Context, Result};
 use super::driver::Properties;
 use super::pack::Unpacker;
 use super::{Cuda, FP8_TOLERANCE};
-use crate::backend::check::{Probe, packing_tolerance, sampling_settings};
+use crate::backend::check::{Probe, packing_tolerance};
 use crate::backend::gpu::checks::{braided_probes, check_braided, check_rotations, tolerance};
 use crate::backend::gpu::{HEAD_DIMS, KEY_DIMS};
 use crate::checkpoint::{AFFINE_BITS, Float, Format, Minifloat, Trellis};
@@ -117,5 +117,5 @@ fn check(cuda: &Cuda, probe: Probe) -> Result<()> {
         trial.check_branches(1, 5)?;
         trial.check_rounds(16)?;
     }
-    trial.check_draws(&sampling_settings(), 16)
+    trial.check_draws(16)
 }

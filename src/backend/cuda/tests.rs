@@ -5,15 +5,16 @@ use rayon::prelude::*;
 
 use super::*;
 use crate::backend::cases::{
-    check_braiding, check_fetched, check_long_lists, check_mixture, check_rotated_loans, check_small_steps,
-    check_storage, check_window, every_braiding, every_kv_type, every_mamba, every_mixture, every_trellis,
-    every_window, everything_fetched,
+    check_braiding, check_counts, check_fetched, check_long_lists, check_mixture, check_rotated_loans,
+    check_small_steps, check_storage, check_window, every_braiding, every_kv_type, every_mamba, every_mixture,
+    every_trellis, every_window, everything_fetched,
 };
-use crate::backend::check::{Probe, sampling_settings};
+use crate::backend::check::{Probe, Trial, same_bits};
 use crate::backend::containment::check_nan;
 use crate::backend::gpu::cases::draws::{check_draws, check_steered_draws};
 use crate::backend::gpu::cases::{
-    FOUR_BITS, check_moved_cut_is_caught, check_refusals, every_attention, every_format, every_recurrence, sliced,
+    FOUR_BITS, check_growing_upload, check_moved_cut_is_caught, check_refusals, every_attention, every_format,
+    every_recurrence, sliced,
 };
 use crate::backend::gpu::checks::tolerance;
 use crate::backend::unpacking::{check_trellises, check_unpacking};
@@ -33,8 +34,12 @@ fn on_both_sets(probes: impl IntoIterator<Item = Probe>, check: impl Fn(&Cuda, P
     }
 }
 
-fn same_bits(first: &[f32], second: &[f32]) -> bool {
-    first.iter().map(|value| value.to_bits()).eq(second.iter().map(|value| value.to_bits()))
+fn check_every_tile(trial: &mut Trial) -> Result<()> {
+    let sizes = [3, 9, 17, 33, 65, 130, 512];
+    trial.check_chunks(&sizes)?;
+    trial.check_chunks(&[512])?;
+    sizes.into_iter().try_for_each(|rows| trial.check_tree(120, rows))?;
+    trial.check_sharing(100)
 }
 
 /// Llama 3.1 8B's layers.
@@ -145,12 +150,7 @@ fn base_and_hopper_kernels_give_the_same_bits() {
 #[ignore = "needs an NVIDIA GPU"]
 fn a_row_has_the_same_bits_in_any_company_in_every_format() {
     on_both_sets(every_format().into_iter().map(sliced), |cuda, probe| {
-        let sizes = [3, 9, 17, 33, 65, 130, 512];
-        let mut trial = probe.load(cuda, 520, 512)?;
-        trial.check_chunks(&sizes)?;
-        trial.check_chunks(&[512])?;
-        sizes.into_iter().try_for_each(|rows| trial.check_tree(120, rows))?;
-        trial.check_sharing(100)
+        check_every_tile(&mut probe.load(cuda, 520, 512)?)
     });
 }
 
@@ -158,8 +158,7 @@ fn a_row_has_the_same_bits_in_any_company_in_every_format() {
 #[ignore = "needs an NVIDIA GPU"]
 fn a_row_has_the_same_bits_among_every_count_of_rows_up_to_512() {
     on_both_sets([Probe { vocabulary: 40, ..sliced(FOUR_BITS) }], |cuda, probe| {
-        let mut trial = probe.load(cuda, 520, 512)?;
-        (2..=512).try_for_each(|rows| trial.check_chunks(&[rows]).and_then(|()| trial.check_tree(rows % 131, rows)))
+        check_counts(&mut probe.load(cuda, 520, 512)?, 2..=512)
     });
 }
 
@@ -255,11 +254,7 @@ fn fp8_activations_are_accurate_and_have_the_same_bits_in_any_company() {
         let unrounded = probe.load(full, 1, 1)?;
         ensure!(!same_bits(&trial.serial[0], &unrounded.serial[0]), "no input was rounded");
         trial.check_accuracy(if probe.width > 2048 { 1 } else { 6 }, FP8_TOLERANCE)?;
-        let sizes = [3, 9, 17, 33, 65, 130, 512];
-        trial.check_chunks(&sizes)?;
-        trial.check_chunks(&[512])?;
-        sizes.into_iter().try_for_each(|rows| trial.check_tree(120, rows))?;
-        trial.check_sharing(100)
+        check_every_tile(&mut trial)
     });
 }
 
@@ -324,14 +319,10 @@ fn steered_draws_and_scores_equal_the_definition_on_large_vocabularies() {
     check_steered_draws(&both_sets(), &[49_152, 151_669, 262_144]);
 }
 
-/// A pass of one row has a small upload, and records graphs that a later one outgrows.
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn steered_passes_go_on_when_their_upload_grows() {
-    on_both_sets([Probe::small(FOUR_BITS)], |cuda, probe| {
-        let mut trial = probe.load(cuda, 16, 16)?;
-        [1, 16, 1].into_iter().try_for_each(|rows| trial.check_draws(&sampling_settings(), rows))
-    });
+    on_both_sets([Probe::small(FOUR_BITS)], |cuda, probe| check_growing_upload(cuda, probe));
 }
 
 #[test]

@@ -109,7 +109,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::backend::gpu::cases::every_format;
+    use crate::backend::gpu::cases::{FOUR_BITS, every_format};
     use crate::backend::gpu::{Product, padded_rows};
     use crate::checkpoint::{Minifloat, Shape};
     use crate::testing::seeded;
@@ -151,12 +151,11 @@ mod tests {
 
     #[test]
     fn narrow_matmuls_of_an_8b_model_fill_an_h100_once() {
-        let format = Format::Affine { bits: 4, group: 64, scales: Float::Bf16 };
         let room =
             Room { multiprocessors: 132, shared_bytes: 150 << 10, for_slices: true, for_sum: true, input_bytes: 2 };
         let sliced = [(6144, 4096), (4096, 4096), (4096, 14336)].map(|shape| (shape, Product::Sliced));
         for ((outputs, inputs), product) in sliced.into_iter().chain([((28672, 4096), Product::Gated)]) {
-            let layout = Layout::new(format, Shape { outputs, inputs }, product).unwrap();
+            let layout = Layout::new(FOUR_BITS, Shape { outputs, inputs }, product).unwrap();
             assert_eq!(Tiling::choose(&layout, 16, room).units, 128, "{outputs} by {inputs}");
         }
     }

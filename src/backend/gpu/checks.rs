@@ -26,15 +26,7 @@ pub fn check_experts(gpu: &dyn Backend, format: Format) -> Result<()> {
 
 /// Runs every size of block, both ways.
 pub fn check_rotations(gpu: &dyn Backend) -> Result<()> {
-    let least = Probe {
-        width: 1024,
-        inner: 32,
-        heads: 1,
-        kv_heads: 1,
-        head_dim: 32,
-        vocabulary: 40,
-        ..Probe::small(Format::Dense(Float::Bf16))
-    };
+    let least = Probe { width: 1024, inner: 32, heads: 1, ..Probe::least(Format::Dense(Float::Bf16)) };
     Rotation::BLOCKS.into_iter().try_for_each(|block| {
         let mut trial = Probe { rotation: Some(block), ..least }.load(gpu, 3, 3)?;
         trial.check_accuracy(3, TOLERANCE)?;
@@ -44,15 +36,7 @@ pub fn check_rotations(gpu: &dyn Backend) -> Result<()> {
 
 /// Each family's streams, with every width of a latent and every size of Kimi's heads.
 pub fn braided_probes() -> Vec<Probe> {
-    let least = Probe {
-        width: 64,
-        inner: 32,
-        heads: 2,
-        kv_heads: 1,
-        head_dim: 32,
-        vocabulary: 40,
-        ..Probe::small(Format::Dense(Float::Bf16))
-    };
+    let least = Probe { inner: 32, ..Probe::least(Format::Dense(Float::Bf16)) };
     let latent = HEAD_DIMS.into_iter().enumerate().map(|(at, head_dim)| {
         let hybrid =
             KEY_DIMS.get(at).map(|&dim| DeltaShape { key_heads: 1, value_heads: 1, key_dim: dim, value_dim: dim });
@@ -76,14 +60,5 @@ pub fn check_fetching(gpu: &dyn Backend) -> Result<()> {
 }
 
 fn mixture(format: Format, experts: [usize; 2]) -> Probe {
-    Probe {
-        width: 128,
-        inner: 128,
-        heads: 4,
-        kv_heads: 1,
-        head_dim: 32,
-        vocabulary: 100,
-        experts: Some(experts),
-        ..Probe::small(format)
-    }
+    Probe { width: 128, inner: 128, heads: 4, vocabulary: 100, experts: Some(experts), ..Probe::least(format) }
 }

@@ -7,8 +7,7 @@ use super::Metal;
 use super::matmul::WIDE_ROWS;
 use super::shaders::{FLOATS, NARROW_ROWS};
 use crate::backend::Backend;
-use crate::backend::check::check_tower;
-use crate::backend::check::{Probe, check_close, logits, packing_tolerance, sampling_settings};
+use crate::backend::check::{Probe, chain, check_close, check_tower, logits, packing_tolerance};
 use crate::backend::containment::check_nan;
 use crate::backend::gpu::bandwidth::{BLOCK_BYTES, read};
 use crate::backend::gpu::checks::{
@@ -18,8 +17,7 @@ use crate::backend::gpu::{Gpu, HEAD_DIMS, KEY_DIMS, Pinned, Stream};
 use crate::backend::unpacking::check_unpacking;
 use crate::checkpoint::{AFFINE_BITS, Float, Format, Minifloat, Trellis};
 use crate::program::{
-    AttentionSpec, Batch, Builder, Capacity, DeltaShape, KvType, Node, Op, Output, PAGE_SLOTS, PageId, Program, Rope,
-    Sight, reference,
+    AttentionSpec, Builder, Capacity, DeltaShape, KvType, Op, PAGE_SLOTS, PageId, Program, Rope, Sight, reference,
 };
 
 type Check = fn(&Metal, Probe) -> Result<()>;
@@ -32,15 +30,7 @@ pub fn run(metal: &Metal) -> Result<()> {
 
 fn checks() -> Vec<(String, Check, Probe)> {
     // An MLP as wide as the stream writes over its input, and so takes the gate's own kernel, not the fused one.
-    let least = Probe {
-        width: 128,
-        inner: 128,
-        heads: 3,
-        kv_heads: 1,
-        head_dim: 32,
-        vocabulary: 100,
-        ..Probe::small(Format::Dense(Float::Bf16))
-    };
+    let least = Probe { width: 128, inner: 128, heads: 3, vocabulary: 100, ..Probe::least(Format::Dense(Float::Bf16)) };
     let mut checks: Vec<(String, Check, Probe)> = Vec::new();
 
     // Each size of group and each type of scale comes twice, and 4 bits come as they are published.
@@ -166,7 +156,7 @@ fn check_recurrence(metal: &Metal, probe: Probe) -> Result<()> {
 }
 
 fn check_sampler(metal: &Metal, probe: Probe) -> Result<()> {
-    probe.load(metal, 16, 16)?.check_draws(&sampling_settings(), 16)
+    probe.load(metal, 16, 16)?.check_draws(16)
 }
 
 /// Past every size of split, rows have the same bits whether attention joins their splits or the merge does.
@@ -201,13 +191,6 @@ fn text(probe: Probe, len: usize) -> Vec<u32> {
 /// For one page.
 fn capacity(rows: usize) -> Capacity {
     Capacity { rows, outputs: rows, slots: rows, pages: 1, sequences: 1, poisoned: true }
-}
-
-fn chain(pages: &[PageId], committed: usize, tokens: &[u32]) -> Batch {
-    let (mut nodes, mut batch) = (Node::chain(tokens), Batch::default());
-    nodes.iter_mut().for_each(|node| node.output = Some(Output::Logits));
-    batch.push(pages, committed, &nodes, 0);
-    batch
 }
 
 /// One layer with the ops that drafters add: copies, convolutions over the block, and attention ahead in a window.

@@ -9,15 +9,16 @@ use rayon::prelude::*;
 use super::*;
 use crate::backend::Precision;
 use crate::backend::cases::{
-    check_braiding, check_fetched, check_long_lists, check_mixture, check_rotated_loans, check_small_steps,
-    check_storage, check_window, every_braiding, every_kv_type, every_mamba, every_mixture, every_trellis,
-    every_window, everything_fetched,
+    check_braiding, check_counts, check_fetched, check_long_lists, check_mixture, check_rotated_loans,
+    check_small_steps, check_storage, check_window, every_braiding, every_kv_type, every_mamba, every_mixture,
+    every_trellis, every_window, everything_fetched,
 };
-use crate::backend::check::{Probe, sampling_settings};
+use crate::backend::check::{Probe, same_bits};
 use crate::backend::containment::check_nan;
 use crate::backend::gpu::cases::draws::{check_draws, check_steered_draws};
 use crate::backend::gpu::cases::{
-    FOUR_BITS, check_moved_cut_is_caught, check_refusals, every_attention, every_format, every_recurrence, sliced,
+    FOUR_BITS, check_growing_upload, check_moved_cut_is_caught, check_refusals, every_attention, every_format,
+    every_recurrence, sliced,
 };
 use crate::backend::gpu::checks::{TOLERANCE, tolerance};
 use crate::backend::ranks::{self, tests::on_ranks};
@@ -149,10 +150,7 @@ fn a_row_has_the_same_bits_among_2_to_512_rows() {
     let edges = [2, 7, 8, 9, 16, 17, 24, 25, 32, 33, 64, 65, 97, 129, 225, 256, 257, 300, 512];
     let counts: Vec<usize> = if ON_A_MAC { (2..=512).collect() } else { edges.into() };
     on_each([slim_and_sliced(FOUR_BITS)], |metal, probe| {
-        let mut trial = probe.load(metal, 520, 512)?;
-        counts
-            .iter()
-            .try_for_each(|&rows| trial.check_chunks(&[rows]).and_then(|()| trial.check_tree(rows % 131, rows)))
+        check_counts(&mut probe.load(metal, 520, 512)?, counts.clone())
     });
 }
 
@@ -174,7 +172,7 @@ fn the_size_of_the_gpu_changes_no_bit() {
     on_each(every_kv_type(slim_and_sliced(FOUR_BITS)), |metal, probe| {
         let least = Metal { warps: 1, ..metal.clone() };
         let (mut trial, on_largest) = (probe.load(&least, 270, 40)?, probe.load(metal, 270, 1)?);
-        assert!(trial.serial.concat().iter().zip(on_largest.serial.concat()).all(|(a, b)| a.to_bits() == b.to_bits()));
+        assert!(same_bits(&trial.serial.concat(), &on_largest.serial.concat()));
         [120, 250].into_iter().try_for_each(|committed| trial.check_tree(committed, 40))
     });
 }
@@ -251,10 +249,7 @@ fn steered_draws_and_scores_equal_the_definition() {
 #[test]
 #[ignore = "needs a Mac, or clang for the stand-in"]
 fn steered_passes_go_on_when_their_upload_grows() {
-    on_each([Probe::small(FOUR_BITS)], |metal, probe| {
-        let mut trial = probe.load(metal, 16, 16)?;
-        [1, 16, 1].into_iter().try_for_each(|rows| trial.check_draws(&sampling_settings(), rows))
-    });
+    on_each([Probe::small(FOUR_BITS)], |metal, probe| check_growing_upload(metal, probe));
 }
 
 #[test]

@@ -11,7 +11,7 @@ use crate::program::{
     Program, Rope, View,
 };
 
-/// A small model with every op, and random weights.
+/// A small model with random weights, whose fields choose its ops.
 #[derive(Clone, Copy, Debug)]
 pub struct Probe {
     pub format: Format,
@@ -55,6 +55,11 @@ impl Probe {
             window: None,
             braided: None,
         }
+    }
+
+    /// For checks whose subject needs no width.
+    pub fn least(format: Format) -> Self {
+        Self { width: 64, inner: 64, heads: 2, kv_heads: 1, head_dim: 32, vocabulary: 40, ..Self::small(format) }
     }
 
     #[cfg(test)]

@@ -7,11 +7,11 @@ use std::time::Duration;
 use super::*;
 use crate::backend::Precision;
 use crate::backend::cpu::Cpu;
+use crate::backend::gpu::cases::FOUR_BITS;
 use crate::checkpoint::{Codebook, Minifloat, Trellis};
 use crate::program::{DeltaShape, KvType};
 
 const PATIENCE: Duration = Duration::from_secs(60);
-const FOUR_BITS: Format = Format::Affine { bits: 4, group: 64, scales: Float::Bf16 };
 
 fn meeting(index: usize, count: usize, secret: &str) -> Meeting {
     Meeting::new(Rank { index, count }, secret.as_bytes(), PATIENCE)
@@ -56,8 +56,8 @@ pub fn cpu(team: &Team, precision: Precision) -> Cpu {
     cpu
 }
 
-/// Each kind of layer with one stream, in shapes that four ranks can share. Where K has four slices, they are of unequal length in the
-/// MLP.
+/// Each kind of layer with one stream, in shapes that four ranks can share. Where K has four slices, they are of
+/// unequal length in the MLP.
 pub fn probes() -> Vec<Probe> {
     let shape = DeltaShape { key_heads: 2, value_heads: 4, key_dim: 32, value_dim: 128 };
     let plain = Probe { inner: 640, head_dim: 128, ..Probe::small(FOUR_BITS) };

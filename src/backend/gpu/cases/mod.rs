@@ -2,6 +2,8 @@
 
 pub mod draws;
 
+use anyhow::Result;
+
 use super::args::FINE_SLICES;
 use super::{Layout, Product};
 use crate::backend::Backend;
@@ -48,6 +50,12 @@ pub fn check_refusals(gpu: &dyn Backend) {
     ] {
         assert!(gpu.accepts(&probe.program(), probe.format).unwrap_err().to_string().contains(cause));
     }
+}
+
+/// A pass of one row has a small upload, and may record launches that a later one outgrows.
+pub fn check_growing_upload(gpu: &dyn Backend, probe: Probe) -> Result<()> {
+    let mut trial = probe.load(gpu, 16, 16)?;
+    [1, 16, 1].into_iter().try_for_each(|rows| trial.check_draws(rows))
 }
 
 /// Moves the first cut in K once a pass has more than eight rows, if a test asks for that fault.

@@ -184,7 +184,7 @@ impl<'a, G: Gpu> Launcher<'a, G> {
             Op::Tap { from, offset, .. } => self.tap(from, offset),
             Op::Feed { out } => self.feed(out),
             Op::Blend { input, dynamic, base, stage, taps, out } => {
-                let base = resident.vectors[base.0].address() + (4 * stage * taps * input.width) as u64;
+                let base = self.vector(base) + (4 * stage * taps * input.width) as u64;
                 self.blend(input, dynamic, base, taps, out)
             }
         }
@@ -321,6 +321,6 @@ impl<'a, G: Gpu> Launcher<'a, G> {
 
     /// A norm's gain and epsilon; the gain is null if there is none.
     fn norm(&self, norm: Option<Norm>) -> (Address, f32) {
-        norm.map_or((0, 0.0), |norm| (self.resident.vectors[norm.gain.0].address(), norm.epsilon))
+        norm.map_or((0, 0.0), |norm| (self.vector(norm.gain), norm.epsilon))
     }
 }
