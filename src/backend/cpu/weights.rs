@@ -1,4 +1,4 @@
-//! A program's weights in host memory: every matrix packed into one allocation, in the order in which a pass reads them.
+//! A program's weights in host memory: every matrix packed into one allocation, in the order that a pass reads them.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 

@@ -118,7 +118,7 @@ pub trait Stream: Send + 'static {
         Ok(memory)
     }
 
-    /// Memory that no pass leaves anything in. A drafter takes its target's if that is enough, as they never run at once.
+    /// Memory that no pass leaves anything in. A drafter takes its target's if it fits: they never run at once.
     fn scratch(&self, bytes: usize, target: Option<&Arc<Self::Memory>>) -> Result<Arc<Self::Memory>> {
         let lent = target.filter(|memory| bytes <= memory.bytes());
         lent.map_or_else(|| self.filled(bytes, 0).map(Arc::new), |memory| Ok(memory.clone()))
