@@ -85,7 +85,14 @@ impl Seat {
 
 impl DeviceArgs {
     pub fn open(&self) -> Result<Box<dyn Backend>> {
-        let &Self { backend: choice, gpu: GpuArg { device }, base_kernels, threads, precision: (precision, fp8_inputs), .. } = self;
+        let &Self {
+            backend: choice,
+            gpu: GpuArg { device },
+            base_kernels,
+            threads,
+            precision: (precision, fp8_inputs),
+            ..
+        } = self;
         let keep_warm = Duration::from_secs(self.keep_warm);
         let further = if self.seat.is_local { self.seat.rank.index } else { 0 };
         let device = if further == 0 { device } else { Some(device.unwrap_or(0).saturating_add(further)) };
