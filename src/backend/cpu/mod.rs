@@ -100,9 +100,9 @@ impl Backend for Cpu {
     fn scratch_bytes(&self, program: &Program, capacity: Capacity) -> usize {
         let widths = program.buffers.iter().map(|buffer| buffer.width);
         let logits = program.vocabulary() + program.own_logits.map_or(0, |own| program.buffers[own.0].width);
-        let inputs = program.matrices.iter().map(|matrix| matrix.shape().inputs);
+        let inputs = program.matrices.iter().map(|matrix| matrix.shape().inputs).max().unwrap_or(0);
         // A matmul encodes its input, in up to two terms.
-        let per_row = widths.sum::<usize>() - logits + 2 * inputs.max().unwrap_or(0);
+        let per_row = widths.sum::<usize>() - logits + 2 * inputs;
         let scores = self.pool.threads() * lanes::MOST_ROWS * capacity.slots;
         let kept: usize = program.recurrents.iter().map(|&kind| recurrent::kept_width(kind)).sum();
         let shelf = program.shelf_width() * capacity.shelf_entries();
@@ -117,14 +117,14 @@ impl Backend for Cpu {
         });
         let recent: usize = program.notes.iter().map(|notes| notes.recent_bytes(capacity.rows)).sum();
         let decoded = program.vectors.iter().filter_map(|vector| match &vector.source {
-            Source::InputScales(parts) => Some(matmul::decoded_bytes(vector.len / parts.len())),
+            Source::InputScales(parts) => Some(matmul::decoded_bytes::<f32>(vector.len / parts.len())),
             _ => None,
         });
         4 * (shelf + per_row * capacity.rows + (logits + kept) * capacity.outputs + scores)
             + seats.max().unwrap_or(0) * capacity.rows
             + waves.max().unwrap_or(0)
             + recent
-            + decoded.max().unwrap_or(0) * self.pool.threads()
+            + decoded.fold(matmul::decoded_bytes::<half::bf16>(inputs), usize::max) * self.pool.threads()
     }
 
     fn measure_bandwidth(&self) -> Result<f64> {

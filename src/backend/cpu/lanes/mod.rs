@@ -47,6 +47,7 @@ pub trait Lanes {
 
     unsafe fn splat_bits(value: u32) -> Self::I;
     unsafe fn load_bits(from: *const u32) -> Self::I;
+    unsafe fn store_bits(to: *mut u32, value: Self::I);
     /// These two extend with zeros.
     unsafe fn load_u16(from: *const u16) -> Self::I;
     unsafe fn load_u8(from: *const u8) -> Self::I;

@@ -50,6 +50,7 @@ impl Lanes for Neon {
 
         fn splat_bits(value: u32) -> uint32x4_t { vdupq_n_u32(value) }
         fn load_bits(from: *const u32) -> uint32x4_t { vld1q_u32(from) }
+        fn store_bits(to: *mut u32, value: uint32x4_t) { vst1q_u32(to, value) }
         fn load_u16(from: *const u16) -> uint32x4_t { vmovl_u16(vld1_u16(from)) }
         fn load_u8(from: *const u8) -> uint32x4_t {
             vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(from.cast::<u32>().read_unaligned().into()))))

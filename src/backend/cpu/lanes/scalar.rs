@@ -26,6 +26,7 @@ impl Lanes for Scalar {
 
         fn splat_bits(value: u32) -> u32 { value }
         fn load_bits(from: *const u32) -> u32 { from.read_unaligned() }
+        fn store_bits(to: *mut u32, value: u32) { to.write_unaligned(value) }
         fn load_u16(from: *const u16) -> u32 { from.read_unaligned().into() }
         fn load_u8(from: *const u8) -> u32 { from.read().into() }
         fn field(bits: u32, shift: u32, mask: u32) -> u32 { (bits >> shift) & mask }

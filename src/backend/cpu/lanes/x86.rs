@@ -114,6 +114,7 @@ impl Lanes for Avx2 {
 
         fn splat_bits(value: u32) -> __m256i { _mm256_set1_epi32(value as i32) }
         fn load_bits(from: *const u32) -> __m256i { _mm256_loadu_si256(from.cast()) }
+        fn store_bits(to: *mut u32, value: __m256i) { _mm256_storeu_si256(to.cast(), value) }
         fn load_u16(from: *const u16) -> __m256i { _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())) }
         fn load_u8(from: *const u8) -> __m256i { _mm256_cvtepu8_epi32(_mm_loadu_si64(from)) }
         fn field(bits: __m256i, shift: u32, mask: u32) -> __m256i {
@@ -176,6 +177,7 @@ impl<const BF16: bool> Lanes for Avx512<BF16> {
 
         fn splat_bits(value: u32) -> __m512i { _mm512_set1_epi32(value as i32) }
         fn load_bits(from: *const u32) -> __m512i { _mm512_loadu_si512(from.cast()) }
+        fn store_bits(to: *mut u32, value: __m512i) { _mm512_storeu_si512(to.cast(), value) }
         fn load_u16(from: *const u16) -> __m512i { _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())) }
         fn load_u8(from: *const u8) -> __m512i { _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast())) }
         fn field(bits: __m512i, shift: u32, mask: u32) -> __m512i {

@@ -5,8 +5,10 @@
 // Every function here has the one contract stated on `Kernel::multiply`.
 #![allow(unsafe_op_in_unsafe_fn, clippy::needless_range_loop)]
 
+use super::decoded::Decoded;
 use super::inputs::{BLOCK, Block, Bytes, Floats};
-use super::panels::{HALF, PANEL, Place, group_inputs, planes};
+use super::panels::{HALF, Place, group_inputs, planes};
+use super::trellis;
 use crate::backend::cpu::lanes::Lanes;
 use crate::checkpoint::{Float, Format};
 
@@ -16,12 +18,20 @@ pub type Sums<L, const R: usize> = [[<L as Lanes>::F; 2]; R];
 pub trait Kernel {
     type Block: Block;
     const INTEGER: bool = false;
-    /// Whether its panels are those that a trellis is decoded to.
-    const TAKES_TRELLIS: bool = false;
 
     #[inline(always)]
     fn bytes_read(panel: &[u8]) -> usize {
         panel.len()
+    }
+
+    /// What to read in place of a panel of this `format`, which is to be read so many times.
+    ///
+    /// # Safety
+    ///
+    /// The processor has `L`, and the panel is whole.
+    #[inline(always)]
+    unsafe fn decoded<L: Lanes>(_panel: &[u8], _format: Format, _sweeps: usize) -> Option<Decoded> {
+        None
     }
 
     /// # Safety
@@ -72,12 +82,6 @@ impl Reader {
                 [L::load(from), L::load(from.add(HALF))]
             }
         }
-    }
-
-    #[inline(always)]
-    pub unsafe fn words<L: Lanes>(&mut self) -> [L::I; 2] {
-        let from = self.take::<L, u32>(PANEL / HALF);
-        [L::load_bits(from), L::load_bits(from.add(HALF))]
     }
 
     /// The codes of a block's four inputs from `4 · quad` on, a byte each. Quads are read in order.
@@ -138,7 +142,14 @@ pub struct Dense<const BITS: usize>;
 
 impl<const BITS: usize> Kernel for Dense<BITS> {
     type Block = Floats<false>;
-    const TAKES_TRELLIS: bool = BITS == 32;
+
+    #[inline(always)]
+    unsafe fn decoded<L: Lanes>(panel: &[u8], format: Format, _: usize) -> Option<Decoded> {
+        match format {
+            Format::Trellis(format) if BITS == 32 => Some(trellis::decoded(panel, format)),
+            _ => None,
+        }
+    }
 
     #[inline(always)]
     unsafe fn multiply<L: Lanes, const R: usize>(

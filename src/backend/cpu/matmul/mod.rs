@@ -1,6 +1,7 @@
 //! Matmul: picks the kernel for a weight format, encodes the rows for it, and shares the panels among threads.
 
 mod bf16;
+mod decoded;
 mod grouped;
 mod inputs;
 mod kernels;
@@ -15,6 +16,8 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use bf16::Bf16;
+use decoded::Decoded;
+pub use decoded::decoded_bytes;
 pub use grouped::{Group, GroupedMatmul, multiply_groups};
 pub use inputs::{BLOCK, to_bf16};
 use inputs::{Block, Floats, Pairs, with_remainders};
@@ -22,8 +25,6 @@ use kernels::{AffineFloat, AffineInteger, Dense, Kernel, Reader};
 use minifloats::{Float4, Float4Integer, Float8};
 pub use panels::Layout;
 use panels::{HALF, PANEL, group_inputs, with_bits};
-use trellis::Decoded;
-pub use trellis::decoded_bytes;
 
 use super::Cpu;
 use super::lanes::{Lanes, Vectorised, with_rows};
@@ -159,14 +160,12 @@ impl<K: Kernel> Vectorised for PanelTask<'_, K> {
     unsafe fn run<L: Lanes>(self) {
         let (bytes, blocks) = (self.layout.panel_bytes(), self.layout.shape.inputs / BLOCK);
         let panel = &self.panels[self.panel * bytes..][..bytes];
-        let decoded = match self.layout.format {
-            Format::Trellis(trellis) if K::TAKES_TRELLIS => Some(Decoded::of(panel, trellis)),
-            _ => None,
-        };
-        let at = decoded.as_ref().map_or(panel.as_ptr(), |decoded| decoded.0.as_ptr().cast());
+        let sweeps = self.tiles.count * (HALF / L::WIDTH);
+        // SAFETY: the caller vouches for `L`, and the panel was sliced to its size.
+        let decoded = unsafe { K::decoded::<L>(panel, self.layout.format, sweeps) };
+        let at = decoded.as_ref().map_or(panel.as_ptr(), Decoded::as_ptr);
         // A panel is read once for each tile and vector. The next one is fetched a share in each of those sweeps, so
         // that memory is busy while the arithmetic runs, at any row count.
-        let sweeps = self.tiles.count * (HALF / L::WIDTH);
         let (pace, share) = (64usize.div_ceil(sweeps), K::bytes_read(panel) / sweeps);
         let mut ahead = panel.as_ptr().wrapping_add(if sweeps == 1 { STREAM_AHEAD } else { bytes });
 

@@ -145,7 +145,14 @@ fn squeezed_panels_give_the_definition_s_bits() {
     let narrow = (0..SHAPE.inputs / 8).filter(|&run| first.is_narrow(run)).count();
     assert!((8..28).contains(&narrow), "both kinds of run are needed, but {narrow} of 32 are narrow");
     assert_eq!(first.runs.len(), layout.panel_bytes() - 128 * narrow);
-    assert_equals_definition(&matrix, &RandomWeights { format: FORMATS[0] }.vector("x", 26 * SHAPE.inputs).unwrap());
+
+    let input = RandomWeights { format: FORMATS[0] }.vector("x", 192 * SHAPE.inputs).unwrap();
+    assert_equals_definition(&matrix, &input[..26 * SHAPE.inputs]);
+    // So many rows have the whole panel widened first.
+    for cpu in every_cpu(2, Precision::Auto) {
+        let few = input.chunks(16 * SHAPE.inputs).flat_map(|rows| multiply(&cpu, &matrix, rows, false));
+        assert_eq!(multiply(&cpu, &matrix, &input, false), Vec::from_iter(few), "{}", cpu.isa.name());
+    }
 }
 
 proptest! {

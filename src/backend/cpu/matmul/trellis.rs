@@ -5,8 +5,7 @@
 //! first eight outputs and the output eight after that. A pair lies as `[16 bits][tile][stream]`, so that the same
 //! arithmetic serves sixteen streams, which is what the compiler vectorises.
 
-use std::cell::Cell;
-
+use super::decoded::{Decoded, decoded_bytes};
 use super::panels::PANEL;
 use crate::checkpoint::{Codebook, Matrix, Trellis};
 
@@ -14,10 +13,6 @@ const TILE: usize = Trellis::TILE;
 const STREAMS: usize = 16;
 
 type Streams<T> = [T; STREAMS];
-
-thread_local! {
-    static DECODED: Cell<Vec<f32>> = const { Cell::new(Vec::new()) };
-}
 
 /// Fills a panel with the outputs from `first` on.
 pub fn pack(panel: &mut [u8], matrix: &Matrix, trellis: Trellis, first: usize) {
@@ -31,33 +26,21 @@ pub fn pack(panel: &mut [u8], matrix: &Matrix, trellis: Trellis, first: usize) {
     }
 }
 
-/// What each thread keeps for a matrix of so many inputs.
-pub fn decoded_bytes(inputs: usize) -> usize {
-    PANEL * inputs * size_of::<f32>()
-}
-
-/// A decoded panel, in space that its thread keeps between tasks.
-pub struct Decoded(pub Vec<f32>);
-
-impl Decoded {
-    #[inline(always)]
-    pub fn of(panel: &[u8], trellis: Trellis) -> Self {
-        let (mut values, pairs) = (DECODED.take(), panel.chunks_exact(2 * trellis.tile_bytes()));
-        values.resize(values.len().max(pairs.len() * TILE * PANEL), 0.0);
-        for (pair, out) in pairs.zip(values.as_chunks_mut::<PANEL>().0.as_chunks_mut::<TILE>().0) {
-            match trellis.codebook {
-                Codebook::Mul1 => decode::<true>(pair, trellis, out),
-                _ => decode::<false>(pair, trellis, out),
+#[inline(always)]
+pub fn decoded(panel: &[u8], trellis: Trellis) -> Decoded {
+    let pairs = panel.chunks_exact(2 * trellis.tile_bytes());
+    Decoded::new(
+        decoded_bytes::<f32>(pairs.len() * TILE),
+        #[inline(always)]
+        |tiles| {
+            for (pair, out) in pairs.zip(tiles) {
+                match trellis.codebook {
+                    Codebook::Mul1 => decode::<true>(pair, trellis, out),
+                    _ => decode::<false>(pair, trellis, out),
+                }
             }
-        }
-        Self(values)
-    }
-}
-
-impl Drop for Decoded {
-    fn drop(&mut self) {
-        DECODED.set(std::mem::take(&mut self.0));
-    }
+        },
+    )
 }
 
 #[inline(always)]
