@@ -107,7 +107,7 @@ def nemotron(bench: Bench) -> Iterator[Figure]:
 
 
 def first_layers(shape: str, bench: Bench) -> Iterator[Figure]:
-    yield Figure("% of bandwidth", bench(shape, "--rows 1,8").share_of_bandwidth(), least=40)
+    yield Figure("% of bandwidth", bench(f"{shape}-part", "--rows 1,8").share_of_bandwidth(), least=40)
 
 
 def flash_next(bench: Bench) -> Iterator[Figure]:

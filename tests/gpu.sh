@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The checks that need an NVIDIA GPU, for a card of 80 GB. Needs torch and transformers, and 40 GB of disk.
+# The checks that need an NVIDIA GPU, for a card of 80 GB. Needs torch and transformers, and 60 GB of disk.
 #
 # usage: tests/gpu.sh CHECKPOINTS [PART...]
 #
@@ -69,14 +69,14 @@ verify() {
 soak() {
     TENSORFOLD_CUDA_MEMORY_LIMIT_GB=28 "$tensorfold" serve "$@" --context 4096 2>"$scratch/log" &
     local server=$! outcome
-    until curl -sfo /dev/null $url/health; do
-        kill -0 $server || { cat "$scratch/log" && return 1; }
+    until curl -sfo /dev/null "$url/health"; do
+        kill -0 "$server" || { cat "$scratch/log" && return 1; }
         sleep 0.2
     done
-    python3 benches/soak.py $url --pid $server --clients 48 --conversations 24 --seconds 180
+    python3 benches/soak.py "$url" --pid "$server" --clients 48 --conversations 24 --seconds 180
     outcome=$?
-    kill $server && wait $server
-    return $outcome
+    kill "$server" && wait "$server"
+    return "$outcome"
 }
 
 serve() {
@@ -84,7 +84,7 @@ serve() {
     check full_size 27b qwen3.8-27b-mlx-4bit/tensors.tsv "$model"
     check full_size 27b-dflash2 qwen3.8-27b-dflash2/tensors.tsv "$scratch/drafter"
     check "$tensorfold" verify "${flags[@]}" --streams 16 --context 4096
-    check python3 benches/latencies.py $url --serve "$tensorfold serve ${flags[*]} --snapshot-dir $scratch/prefixes"
+    check python3 benches/latencies.py "$url" --serve "$tensorfold serve ${flags[*]} --snapshot-dir $scratch/prefixes"
     check soak "${flags[@]}" --snapshot-dir none
 }
 

@@ -29,8 +29,10 @@ SHAPES: dict[str, tuple[str, Settings | None, int | None]] = {
     "qwen3.6": ("qwen3.6-35b-a3b-mlx-4bit", None, None),
     "gemma": ("gemma-4-26b-a4b", AFFINE, None),
     "flash-next": ("qwen3.8-flash-next-mlx-6bit-mtp", AFFINE | {"group_size": 32}, None),
-    "glm": ("glm-5.3-flash", AFFINE, 19),
-    "deepseek": ("deepseek-v4-flash", AFFINE | MXFP4_EXPERTS, 18),
+    "glm": ("glm-5.3-flash", AFFINE, None),
+    "glm-part": ("glm-5.3-flash", AFFINE, 19),
+    "deepseek": ("deepseek-v4-flash", AFFINE | MXFP4_EXPERTS, None),
+    "deepseek-part": ("deepseek-v4-flash", AFFINE | MXFP4_EXPERTS, 18),
 }
 LLAMA_8B: Settings = {
     "model_type": "llama",
