@@ -17,6 +17,9 @@ MXFP4_EXPERTS: Settings = {
     for layer in range(43)
     for part in ("gate", "up", "down")
 }
+WIDE_ROUTERS: Settings = {
+    f"language_model.model.layers.{layer}.router.proj": {"group_size": 64, "bits": 8} for layer in range(30)
+}
 # A published config, the quantisation that replaces its own, and the layers that fit an H100.
 SHAPES: dict[str, tuple[str, Settings | None, int | None]] = {
     "27b": ("qwen3.8-27b-mlx-4bit", None, None),
@@ -27,7 +30,7 @@ SHAPES: dict[str, tuple[str, Settings | None, int | None]] = {
     "bonsai": ("ternary-bonsai-2-27b-mlx-2bit", None, None),
     "nemotron": ("nemotron-3.5-lightning-30b-a3b", None, None),
     "qwen3.6": ("qwen3.6-35b-a3b-mlx-4bit", None, None),
-    "gemma": ("gemma-4-26b-a4b", AFFINE, None),
+    "gemma": ("gemma-4-26b-a4b", AFFINE | WIDE_ROUTERS, None),
     "flash-next": ("qwen3.8-flash-next-mlx-6bit-mtp", AFFINE | {"group_size": 32}, None),
     "glm": ("glm-5.3-flash", AFFINE, None),
     "glm-part": ("glm-5.3-flash", AFFINE, 19),
