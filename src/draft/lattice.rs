@@ -1,7 +1,6 @@
 //! A block's candidates at each depth, and how likely each is after a given token and under the target's noise.
 
 use std::cell::OnceCell;
-use std::iter::repeat;
 
 use anyhow::Result;
 use half::bf16;
@@ -81,10 +80,9 @@ impl Lattice {
         };
         let keys = keys.get_or_init(|| {
             let mut keys = Vec::with_capacity(candidates.len() * codebooks.rank);
-            for &(token, _) in candidates {
-                keys.extend(
-                    codebooks.row(1, token).zip(state.iter().chain(repeat(&1.0))).map(|(code, state)| code * state),
-                );
+            candidates.iter().for_each(|&(token, _)| keys.extend(codebooks.row(1, token)));
+            for key in keys.chunks_mut(codebooks.rank) {
+                key.iter_mut().zip(state).for_each(|(code, state)| *code *= state);
             }
             keys
         });
@@ -99,7 +97,8 @@ impl Lattice {
         let noise_share = NOISE_SHARE * ask.sampling.temperature.max(0.0);
         let edge_share = codebooks.map_or(0.0, |codebooks| codebooks.share);
         let scored = self.scores(depth, before, codebooks).into_iter().map(|(token, logprob, edge)| {
-            (token, (logprob + edge_share * edge + noise_share * noise.of(token)) / SOFTENING)
+            let noise = if noise_share > 0.0 { noise_share * noise.of(token) } else { 0.0 };
+            (token, (logprob + edge_share * edge + noise) / SOFTENING)
         });
         let mut children = beliefs(&scored.filter(|(_, score)| score.is_finite()).collect::<Vec<_>>());
         children.sort_by(|a, b| b.1.total_cmp(&a.1));
