@@ -120,7 +120,8 @@ pub fn run(model: &str, args: &RoundArgs, streams: &[usize], json: bool) -> Resu
     let block = drafter.as_ref().and_then(|drafter| drafter.block).map_or(0, |block| block.size);
     let slots = most(&args.context) + most(&args.rows).max(block);
     let usual = compiled.capacity(backend.as_ref(), slots, most(streams) * slots.div_ceil(PAGE_SLOTS), most(streams));
-    let capacity = Capacity { outputs: usual.rows.min(most(streams) * most(&args.rows).max(block)), ..usual };
+    let outputs = most(streams) * most(&args.rows).max(block);
+    let capacity = Capacity { outputs: outputs.clamp(usual.outputs, usual.rows), ..usual };
     let mut budget = compiled.budget(backend.as_ref(), capacity)?;
     drafter.iter().try_for_each(|drafter| drafter.charge(&mut budget, backend.as_ref(), capacity))?;
     let tables = if backend.shares_host_memory() { compiled.table_bytes()? } else { 0 };

@@ -9,9 +9,11 @@ use crate::draft::{Ask, Costs, Drafter, Market, Trail};
 use crate::program::{Batch, LONGEST_NGRAM, Node, Output, PAGE_SLOTS, PageId, Relocation, Runner, address};
 use crate::sampling::{Sampling, mix};
 
-/// A case runs for this long, within these counts of rounds.
+/// A GPU writes recurrent state back once in so many rounds, so a time is the mean of that many.
+const TOGETHER: usize = 4;
+/// A case runs for this long, within these counts of times.
 const PATIENCE: Duration = Duration::from_millis(500);
-const ROUNDS: std::ops::RangeInclusive<usize> = 5..=200;
+const TIMES: std::ops::RangeInclusive<usize> = 3..=50;
 /// The rows that each stream's drafter takes in before a proposal, at most.
 const COMMITTED: usize = 5;
 
@@ -70,8 +72,13 @@ impl Streams {
         self.round(context, streams, rows, false)?;
         self.proposal(&texts, rows)?;
         let (started, mut times) = (Instant::now(), Vec::new());
-        while times.len() < *ROUNDS.start() || times.len() < *ROUNDS.end() && started.elapsed() < PATIENCE {
-            times.push((self.round(context, streams, rows, true)?, self.proposal(&texts, rows)?));
+        while times.len() < *TIMES.start() || times.len() < *TIMES.end() && started.elapsed() < PATIENCE {
+            let (mut round, mut proposal) = (0.0, Some(0.0));
+            for _ in 0..TOGETHER {
+                round += self.round(context, streams, rows, true)?;
+                proposal = proposal.zip(self.proposal(&texts, rows)?).map(|(sum, seconds)| sum + seconds);
+            }
+            times.push((round / TOGETHER as f64, proposal.map(|sum| sum / TOGETHER as f64)));
         }
         let (rounds, proposals): (Vec<f64>, Vec<Option<f64>>) = times.into_iter().unzip();
         Ok((median(rounds), proposals.into_iter().collect::<Option<Vec<_>>>().map(median)))
