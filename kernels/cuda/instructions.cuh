@@ -3,8 +3,6 @@
 
 #include "wgmma.cuh"
 
-INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
-
 // Tells the compiler that a warp's lanes agree on a value, and keeps it from computing that again in every loop.
 INLINE u32 uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
 
@@ -31,15 +29,7 @@ template <bool TRANSPOSED = false> INLINE uint4 load_pieces(u32 row) {
     return x;
 }
 
-// Starts a copy of 16 bytes to shared memory. Unless `wanted`, it reads nothing and writes zeros.
-INLINE void copy_16(u32 to, const void* from, bool wanted = true) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(wanted ? 16 : 0) : "memory");
-}
-
-// The same for 4 bytes.
+// As `copy_16`, for 4 bytes.
 INLINE void copy_4(u32 to, const void* from, bool wanted) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(wanted ? 4 : 0) : "memory");
 }
-
-// Until this thread's have landed.
-INLINE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

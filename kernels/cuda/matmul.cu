@@ -43,8 +43,28 @@ INLINE void store_outputs(float* first, Quad outputs) {
     }
 }
 
+// Hopper's L2 cache can add four values, so that a warp need not wait for the earlier ones. It flushes subnormal
+// numbers, which no multiple of a large `UNIT` is.
+template <u32 GROUPS> constexpr bool ADDS_IN_CACHE = HOPPER && GROUPS >= 4 && STEP == 1 && FORMAT::UNIT >= 0x1p23f;
+
+template <u32 GROUPS> INLINE void add_in_cache(const Sums<GROUPS>& sums, float* out, u32 stride, int rows) {
+    UNROLL for (u32 i = 0; i < 2 * GROUPS; i++) {
+        const u32 row = i / 2 * 8 + i % 2;
+        float x[4];
+        UNROLL for (u32 r = 0; r < 4; r++) x[r] = sums.at(i / 2, i % 2, r) * FORMAT::UNIT;
+        if (int(row) >= rows) continue;
+        asm volatile("red.global.add.v4.f32 [%0], {%1,%2,%3,%4};"
+                     :
+                     : "l"(out + row * stride), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3])
+                     : "memory");
+    }
+}
+
 // Writes a lane's part of the first `rows` rows, or adds it to what the same lane wrote for earlier slices.
 template <u32 GROUPS> INLINE void store(const Sums<GROUPS>& sums, float* out, u32 stride, int rows, bool add) {
+    if constexpr (ADDS_IN_CACHE<GROUPS>) {
+        if (add) return add_in_cache(sums, out, stride, rows);
+    }
     // The loads of several rows are in flight together. Adding minus zero changes no bit.
     constexpr u32 BATCH = GROUPS < 4 ? 2 * GROUPS : GROUPS < 16 || __CUDA_ARCH__ >= 900 ? 8 : 4;
     UNROLL for (u32 first = 0; first < 2 * GROUPS; first += BATCH) {

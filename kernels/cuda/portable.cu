@@ -27,6 +27,8 @@
 
 #include "../portable/history.h"
 
+#include "../portable/ready.h"
+
 #include "../portable/delta.h"
 
 #include "../portable/steer.h"

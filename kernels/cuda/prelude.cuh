@@ -22,6 +22,8 @@ using u64 = unsigned long long;
 #define ROLLED _Pragma("unroll 1")
 
 constexpr u32 LANES = 32;
+// The most shared memory that a kernel may declare.
+constexpr u32 LOCAL_BYTES = 48 << 10;
 
 // Where a thread is: in a grid of blocks, `row` by `part`, of `LANES`-wide warps.
 struct Place {
@@ -53,6 +55,21 @@ INLINE void store_if(bool wanted, float* place, float value) {
                  :
                  : "r"(u32(wanted)), "l"(place), "f"(value));
 }
+
+INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Starts a copy of 16 bytes to shared memory. Unless `wanted`, it reads nothing and writes zeros.
+INLINE void copy_16(u32 to, const void* from, bool wanted = true) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(wanted ? 16 : 0) : "memory");
+}
+
+template <class T> INLINE void start_copy(T* to, const float* from) { copy_16(shared_address(to), from); }
+
+// Until this thread's have landed.
+INLINE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// In place of a kernel's threads, this limits its registers so that a multiprocessor holds so many blocks.
+#define FITTING(blocks, threads) ((blocks) * (threads))
 
 // Asking for one block frees ptxas to issue loads together.
 #define ENTRY(name, Args, threads) \

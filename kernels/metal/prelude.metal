@@ -26,6 +26,7 @@ using u64 = ulong;
 #define ROLLED _Pragma("clang loop unroll(disable)")
 
 #define LANES 32u
+#define LOCAL_BYTES 32768u
 
 // Where a thread is: in a grid of blocks, `row` by `part`, of `LANES`-wide warps. Metal calls these threadgroups and
 // SIMD-groups.
@@ -39,6 +40,13 @@ struct Place {
 INLINE void await_inputs() {}
 // Metal has no such hint.
 INLINE void warm_line(DEVICE const void*) {}
+
+// A copy of 16 bytes, which here has landed at once.
+template <class T> INLINE void start_copy(LOCAL T* to, DEVICE const float* from) { *to = *(DEVICE const T*)from; }
+INLINE void await_copies() {}
+
+// Only CUDA limits registers by the blocks that should fit together.
+#define FITTING(blocks, threads) (threads)
 
 INLINE void store_if(bool wanted, DEVICE float* place, float value) {
     if (wanted) *place = value;
@@ -58,7 +66,7 @@ INLINE void store_if(bool wanted, DEVICE float* place, float value) {
 
 // The same with `shared`, one for each block. Only a kernel's own function may declare that.
 #define KERNEL_SHARING(name, Args, threads, Shared)                                             \
-    static_assert(sizeof(Shared) <= 32768, "an M1 has 32 KiB of threadgroup memory");           \
+    static_assert(sizeof(Shared) <= LOCAL_BYTES, "an M1 has 32 KiB of threadgroup memory");     \
     INLINE void name##_body(constant Args& args, Place at, threadgroup Shared& shared);         \
     ENTRY(name, Args, threads) {                                                                \
         threadgroup Shared shared;                                                              \

@@ -1,7 +1,8 @@
 // The gated delta rule, Kimi's and Mamba-2's, which share all but a step's arithmetic.
 //
 // A block holds 32 values of one head of one sequence in registers, and takes the plan's steps in order: the drafts to
-// replay, the settled rows, and then the new drafts. Every step is the same arithmetic.
+// replay, the settled rows, and then the new drafts. Every step is the same arithmetic. Further blocks settle the
+// history of the convolution before it.
 #pragma once
 
 struct Step {
@@ -15,42 +16,26 @@ struct Step {
 // In place of a level to save to: nothing follows from this step, so it leaves the state as it was.
 #define LEAF 0xfffffffeu
 
-struct DeltaArgs {
-    DEVICE const Plan* plan;
-    // Each row's queries, keys and values, or for Mamba-2 the other way round.
-    DEVICE float* input;
-    // Mamba-2 has `skips` in place of `beta`.
-    Projection beta, decay;
-    DEVICE const float* skips;
-    DEVICE const float* log_rates;
-    DEVICE const float* biases;
-    // As [home][block][quad][thread].
-    DEVICE Quad* state;
-    // For each draft: its unit keys, its values, each head's rates in a quad, and Kimi's decays.
-    DEVICE float* kept;
-    DEVICE float* out;
-    u32 key_heads, value_heads, value_dim;
-    // The least logarithm of one of Kimi's decays. It has those, and biases, for each dimension of a key.
-    float floor;
-};
-
-enum Rule { DELTA, KIMI, MAMBA };
-
 #define DELTA_THREADS 128u
 #define DELTA_VALUES 32u
-// A thread has two values, and shares their keys with the lanes beside it.
+// A thread has two values, and shares their keys with every `TEAMS`th lane. Neighbours then read the same quad, which
+// halves what a load from shared memory takes.
 #define KEY_LANES 8u
-// Steps whose inputs are staged together, each by `KEY_LANES` lanes.
-#define DELTA_TILE (DELTA_THREADS / KEY_LANES)
+#define TEAMS (LANES / KEY_LANES)
 // Plain steps that are unrolled together. With more, a multiprocessor has registers for fewer blocks.
 #define DELTA_BATCH 2u
 #define DELTA_LEVELS 8u
 
 template <u32 DIM, Rule RULE> struct Staged {
     // Kimi's decays follow its key.
-    Quad query[DIM / 4], key[(RULE == KIMI ? 2 : 1) * DIM / 4], value[DELTA_VALUES / 4];
+    Quad query[DIM / 4], key[(RULE == KIMI ? 2 : 1) * DIM / 4], value[DELTA_VALUES / 4], rates;
     Step step;
-    float alpha, beta;
+};
+
+// The steps whose inputs are copied together, while the tile before them is taken.
+template <u32 DIM, Rule RULE> struct Tiles {
+    enum : u32 { STEPS = 2 * 16 * sizeof(Staged<DIM, RULE>) <= LOCAL_BYTES ? 16 : 8 };
+    Staged<DIM, RULE> steps[2 * STEPS];
 };
 
 // A lane's quads of a key, a query or one value's state: every `KEY_LANES`th.
@@ -61,133 +46,74 @@ template <u32 DIM> struct Share {
 #define EACH_QUAD(q) UNROLL for (u32 q = 0; q < DIM / 4 / KEY_LANES; q++)
 
 INLINE float key_sum(float sum) {
-    UNROLL for (u32 mask = KEY_LANES / 2; mask > 0; mask /= 2) sum += shuffle_xor(sum, mask);
+    UNROLL for (u32 mask = LANES / 2; mask >= TEAMS; mask /= 2) sum += shuffle_xor(sum, mask);
     return sum;
 }
 
-// What gives a vector this Euclidean `length`.
-template <u32 DIM> INLINE float rescaling(const THREAD Share<DIM>& x, float length) {
-    Quad squares = {};
-    EACH_QUAD(q) squares.v[q] = add_squares(0.0f, x.of[q]);
-    return length / sqrt(key_sum((squares.v[0] + squares.v[2]) + (squares.v[1] + squares.v[3])) + 1e-6f);
-}
+// Where a block's part of a step lies. A kept draft has no query, and its key stands in.
+struct StepInputs {
+    DEVICE float *query, *key, *value, *rates;
+};
 
-// What a thread knows of its block's head, and where its part of a step lies among the keys and among the values.
-struct Head {
-    u32 index, key, value;
+// Moves a block's part of a step, to shared memory and from there to where drafts are kept. `COPY_LANES` lanes take
+// the step in each `seat` of a tile.
+template <u32 DIM, Rule RULE> struct Stager {
+    enum : u32 { COPY_LANES = DELTA_THREADS / Tiles<DIM, RULE>::STEPS };
+    u32 seat, lane, head, key, value;
     // Whether this block keeps the head's rates for all blocks, and its key.
     bool keeps_rates, keeps_key;
-    float bias, rate, skip;
-};
 
-template <u32 DIM, Rule RULE> INLINE Head head_of(ARGUMENT const DeltaArgs& args, Place at) {
-    const u32 first = at.part * DELTA_VALUES, index = first / args.value_dim, own = at.thread_id % KEY_LANES * 4;
-    const u32 group = args.value_heads / args.key_heads, key_head = index / group;
-    const bool opens = first == index * args.value_dim;
-    return Head{index, key_head * DIM + own, first + own, opens, opens && index == key_head * group,
-                args.biases[index], exact_exp(args.log_rates[index]), RULE == MAMBA ? args.skips[index] : 0.0f};
-}
-
-// A head's decay and write strength for one row.
-template <Rule RULE> INLINE Quad rates_of(ARGUMENT const DeltaArgs& args, u32 row, Head head) {
-    const float beta = RULE == MAMBA ? 0.0f : read_value(args.beta, row, head.index);
-    if (RULE == KIMI) return Quad{{1.0f, sigmoid(beta), 0.0f, 0.0f}};
-    const float decay = read_value(args.decay, row, head.index) + head.bias;
-    const float alpha = exact_exp(-head.rate * coarse_softplus(decay));
-    return Quad{{alpha, RULE == MAMBA ? softplus(decay) : sigmoid(beta), 0.0f, 0.0f}};
-}
-
-// Kimi's decays for four dimensions of one row.
-INLINE Quad decays_of(ARGUMENT const DeltaArgs& args, u32 row, u32 column, Head head) {
-    Quad x = read_projection(args.decay, row, column);
-    const Quad bias = load_quad(args.biases + column);
-    UNROLL for (u32 i = 0; i < 4; i++) x.v[i] = exact_exp(args.floor * sigmoid(head.rate * (x.v[i] + bias.v[i])));
-    return x;
-}
-
-template <u32 DIM, Rule RULE> INLINE void warm_rates(ARGUMENT const DeltaArgs& args, u32 row, Head head) {
-    DEVICE const float* decays = args.decay.values + u64(row) * args.decay.row_stride;
-    if (RULE != MAMBA) warm_line(args.beta.values + u64(row) * args.beta.row_stride + head.index);
-    if (RULE != KIMI) warm_line(decays + head.index);
-    if (RULE == KIMI) {
-        EACH_QUAD(q) warm_line(decays + head.key + 4 * KEY_LANES * q);
+    METHOD Stager(ARGUMENT const RecurArgs& args, Place at) {
+        const u32 group = args.value_heads / args.key_heads;
+        seat = at.thread_id / COPY_LANES, lane = at.thread_id % COPY_LANES;
+        value = at.part * DELTA_VALUES, head = value / args.value_dim, key = head / group * DIM;
+        keeps_rates = value == head * args.value_dim, keeps_key = keeps_rates && head % group == 0;
     }
-}
 
-// Where a lane's part of a step lies. A kept draft has no query, and its key stands in.
-struct StepInputs {
-    DEVICE float *query, *key, *value, *rates, *decays;
-};
+    METHOD StepInputs inputs_of(ARGUMENT const RecurArgs& args, u32 source) const {
+        const u32 keys = args.key_heads * DIM, values = args.value_heads * args.value_dim;
+        const u64 index = source & SOURCE_INDEX;
+        if (source >> SOURCE_SHIFT == FROM_KEPT) {
+            DEVICE float* kept = args.kept + index * (keys + values + rates_width(args, RULE));
+            return StepInputs{kept + key, kept + key, kept + keys + value, kept + keys + values};
+        }
+        DEVICE float* row = args.input + index * (2 * keys + values);
+        DEVICE float* own = row + (RULE == MAMBA ? values : keys) + key;
+        return StepInputs{RULE == MAMBA ? own + keys : own - keys, own, row + (RULE == MAMBA ? 0 : 2 * keys) + value,
+                          args.rates + index * rates_width(args, RULE)};
+    }
 
-template <u32 DIM, Rule RULE> INLINE StepInputs kept_inputs(ARGUMENT const DeltaArgs& args, Head head, u32 draft) {
-    const u32 keys = args.key_heads * DIM, values = args.value_heads * args.value_dim;
-    const u32 common = keys + values + 4 * args.value_heads;
-    DEVICE float* kept = args.kept + u64(draft) * (common + (RULE == KIMI ? keys : 0));
-    DEVICE float* key = kept + head.key;
-    return StepInputs{key, key, kept + keys + head.value, kept + keys + values + 4 * head.index, key + common};
-}
+    METHOD void fetch(ARGUMENT const RecurArgs& args, Step step, LOCAL Staged<DIM, RULE>& to) const {
+        const StepInputs from = inputs_of(args, step.source);
+        UNROLL for (u32 first = 0; first < DIM / 4; first += COPY_LANES) {
+            const u32 q = first + lane;
+            if (DIM / 4 < COPY_LANES && q >= DIM / 4) break;
+            start_copy(to.query + q, from.query + 4 * q), start_copy(to.key + q, from.key + 4 * q);
+            if (RULE == KIMI) start_copy(to.key + DIM / 4 + q, from.rates + 4 * (args.value_heads + q) + key);
+        }
+        if (lane < DELTA_VALUES / 4) start_copy(to.value + lane, from.value + 4 * lane);
+        if (lane == 0) start_copy(&to.rates, from.rates + 4 * head), to.step = step;
+    }
 
-template <u32 DIM, Rule RULE> INLINE StepInputs inputs_of(ARGUMENT const DeltaArgs& args, Head head, u32 source) {
-    if (source >> SOURCE_SHIFT == FROM_KEPT) return kept_inputs<DIM, RULE>(args, head, source & SOURCE_INDEX);
-    const u32 keys = args.key_heads * DIM, values = args.value_heads * args.value_dim;
-    DEVICE float* row = args.input + u64(source) * (2 * keys + values);
-    DEVICE float* key = row + (RULE == MAMBA ? values : keys) + head.key;
-    DEVICE float* value = row + (RULE == MAMBA ? 0 : 2 * keys) + head.value;
-    return StepInputs{RULE == MAMBA ? key + keys : key - keys, key, value, nullptr, nullptr};
-}
-
-// Stages a step, and keeps it if it is a draft. A warp takes four at once, and drops those that are not `wanted`.
-template <u32 DIM, Rule RULE>
-INLINE void stage(ARGUMENT const DeltaArgs& args, Place at, Head head, Step step, bool wanted,
-                  LOCAL Staged<DIM, RULE>& to) {
-    const StepInputs from = inputs_of<DIM, RULE>(args, head, step.source);
-    const u32 key_lane = at.thread_id % KEY_LANES;
-    const bool replayed = step.source >> SOURCE_SHIFT == FROM_KEPT;
-
-    Share<DIM> query, key;
-    EACH_QUAD(q) query.of[q] = load_quad(from.query + 4 * KEY_LANES * q);
-    EACH_QUAD(q) key.of[q] = load_quad(from.key + 4 * KEY_LANES * q);
-    const Quad value = load_quad(from.value);
-    const Quad rates = replayed ? load_quad(from.rates) : rates_of<RULE>(args, step.source, head);
-    if (RULE != MAMBA) {
-        const float of_query = rescaling(query, 1.0f / sqrt(float(DIM))), of_key = rescaling(key, 1.0f);
-        UNROLL for (u32 i = 0; i < DIM / KEY_LANES; i++) {
-            query.of[i / 4].v[i % 4] *= of_query;
-            key.of[i / 4].v[i % 4] *= replayed ? 1.0f : of_key;
+    METHOD void keep(ARGUMENT const RecurArgs& args, LOCAL const Staged<DIM, RULE>& from) const {
+        const StepInputs to = inputs_of(args, FROM_KEPT << SOURCE_SHIFT | from.step.keep);
+        if (lane < DELTA_VALUES / 4) ((DEVICE Quad*)to.value)[lane] = from.value[lane];
+        if (lane == 0 && keeps_rates) ((DEVICE Quad*)to.rates)[head] = from.rates;
+        if (!keeps_key) return;
+        ROLLED for (u32 q = lane; q < DIM / 4; q += COPY_LANES) {
+            ((DEVICE Quad*)to.key)[q] = from.key[q];
+            if (RULE == KIMI) ((DEVICE Quad*)(to.rates + key))[args.value_heads + q] = from.key[DIM / 4 + q];
         }
     }
-    if (!wanted) return;
-
-    EACH_QUAD(q) to.query[q * KEY_LANES + key_lane] = query.of[q], to.key[q * KEY_LANES + key_lane] = key.of[q];
-    to.value[key_lane] = value;
-    if (key_lane == 0) to.alpha = rates.v[0], to.beta = rates.v[1], to.step = step;
-    Share<DIM> decays = {};
-    if (RULE == KIMI) {
-        EACH_QUAD(q) {
-            const u32 offset = 4 * KEY_LANES * q;
-            decays.of[q] =
-                replayed ? load_quad(from.decays + offset) : decays_of(args, step.source, head.key + offset, head);
-            to.key[DIM / 4 + q * KEY_LANES + key_lane] = decays.of[q];
-        }
-    }
-    if (step.keep == NONE) return;
-    const StepInputs kept = kept_inputs<DIM, RULE>(args, head, step.keep);
-    *(DEVICE Quad*)kept.value = value;
-    if (head.keeps_rates && key_lane == 0) *(DEVICE Quad*)kept.rates = rates;
-    if (!head.keeps_key) return;
-    EACH_QUAD(q) *(DEVICE Quad*)(kept.key + 4 * KEY_LANES * q) = key.of[q];
-    if (RULE == KIMI) {
-        EACH_QUAD(q) *(DEVICE Quad*)(kept.decays + 4 * KEY_LANES * q) = decays.of[q];
-    }
-}
+};
 
 // A lane's part of the product of one value's state with a key or a query.
 template <u32 DIM> INLINE float recall(const THREAD Share<DIM>& state, const THREAD Share<DIM>& vector) {
-    Quad sums = {};
+    float sums[2] = {};
     EACH_QUAD(q) {
-        UNROLL for (u32 i = 0; i < 4; i++) sums.v[i] = fma(state.of[q].v[i], vector.of[q].v[i], sums.v[i]);
+        UNROLL for (u32 i = 0; i < 4; i++) sums[i % 2] = fma(state.of[q].v[i], vector.of[q].v[i], sums[i % 2]);
     }
-    return (sums.v[0] + sums.v[1]) + (sums.v[2] + sums.v[3]);
+    return sums[0] + sums[1];
 }
 
 template <u32 DIM>
@@ -209,14 +135,15 @@ template <u32 DIM, Rule RULE> struct Stepper {
     Share<DIM> state[2];
     Outputs outputs;
     DEVICE float* column;
-    u32 stride, team, key_lane;
+    // It writes the outputs of sources under the last of these: of all rows, or of none.
+    u32 stride, team, key_lane, written_sources;
     float skip;
 
     METHOD void take(LOCAL const Staged<DIM, RULE>& inputs, bool is_leaf) {
         Share<DIM> key, query;
         EACH_QUAD(q) key.of[q] = inputs.key[q * KEY_LANES + key_lane];
         EACH_QUAD(q) query.of[q] = inputs.query[q * KEY_LANES + key_lane];
-        const float alpha = RULE == KIMI ? 1.0f : inputs.alpha;
+        const float alpha = RULE == KIMI ? 1.0f : inputs.rates.v[0], beta = inputs.rates.v[1];
         Share<DIM> before[2] = {state[0], state[1]};
         if (RULE == KIMI) {
             EACH_QUAD(q) {
@@ -230,34 +157,27 @@ template <u32 DIM, Rule RULE> struct Stepper {
         // The three sums over the lanes take turns, so that each waits for its shuffles while the others' run.
         const bool later = key_lane >= KEY_LANES / 2;
         float sum = later ? outputs.parts[1] : outputs.parts[0];
-        UNROLL for (u32 mask = KEY_LANES / 2; mask > 0; mask /= 2) {
+        UNROLL for (u32 mask = LANES / 2; mask >= TEAMS; mask /= 2) {
             if (RULE != MAMBA) change[0] += shuffle_xor(change[0], mask), change[1] += shuffle_xor(change[1], mask);
-            sum += shuffle_xor(mask < KEY_LANES / 2 ? sum : later ? outputs.parts[0] : outputs.parts[1], mask);
+            sum += shuffle_xor(mask < LANES / 2 ? sum : later ? outputs.parts[0] : outputs.parts[1], mask);
         }
         write(sum);
         UNROLL for (u32 v = 0; v < 2; v++) {
-            change[v] = inputs.beta * (RULE == MAMBA ? value[v] : fma(change[v], -alpha, value[v]));
+            change[v] = beta * (RULE == MAMBA ? value[v] : fma(change[v], -alpha, value[v]));
         }
 
         outputs.value = later ? value[1] : value[0], outputs.source = inputs.step.source;
-        if (is_leaf) {
-            UNROLL for (u32 v = 0; v < 2; v++) {
-                const Share<DIM> passing = updated(before[v], alpha, change[v], key);
-                outputs.parts[v] = recall(passing, query);
-            }
-            return;
-        }
         UNROLL for (u32 v = 0; v < 2; v++) {
             const Share<DIM> after = updated(before[v], alpha, change[v], key);
-            state[v] = after, outputs.parts[v] = recall(after, query);
+            outputs.parts[v] = recall(after, query);
+            if (!is_leaf) state[v] = after;
         }
     }
 
     // The first half of the lanes has the `sum` of the first output.
     METHOD void write(float sum) const {
         const float out = RULE == MAMBA ? fma(skip, outputs.value, sum) : sum;
-        const bool is_wanted = outputs.source >> SOURCE_SHIFT == FROM_ROW && key_lane % (KEY_LANES / 2) == 0;
-        store_if(is_wanted, column + u64(outputs.source) * stride, out);
+        store_if(outputs.source < written_sources, column + outputs.source * stride, out);
     }
 
     METHOD void finish() const {
@@ -267,54 +187,54 @@ template <u32 DIM, Rule RULE> struct Stepper {
 };
 
 template <u32 DIM, Rule RULE>
-INLINE void recur(ARGUMENT const DeltaArgs& args, Place at, LOCAL Staged<DIM, RULE>* tile) {
-    constexpr u32 QUADS = DIM / 4 / KEY_LANES;
-    static_assert(QUADS <= 4 && 2 * DELTA_TILE == DELTA_VALUES && 4 * KEY_LANES == DELTA_VALUES, "the lanes' shares");
+INLINE void recur(ARGUMENT const RecurArgs& args, Place at, LOCAL Staged<DIM, RULE>* tiles) {
+    constexpr u32 QUADS = DIM / 4 / KEY_LANES, TILE = Tiles<DIM, RULE>::STEPS;
+    static_assert(2 * DELTA_THREADS == KEY_LANES * DELTA_VALUES && 8 * TILE <= DELTA_THREADS, "the lanes' shares");
     if (at.row >= args.plan->sequences) return;
     const Course course = plan_section<Course>(args.plan, args.plan->sequences_at)[at.row];
+    const u32 values = args.value_heads * args.value_dim;
+    if (at.part * DELTA_VALUES >= values) {
+        const u32 quad = (at.part - values / DELTA_VALUES) * DELTA_THREADS + at.thread_id;
+        return settle_history(args.convolution, args.plan, course.last_settled, 4 * quad);
+    }
     DEVICE const Step* steps = plan_section<Step>(args.plan, args.plan->steps_at) + course.first_step;
-    const u32 values = args.value_heads * args.value_dim, team = at.thread_id / KEY_LANES;
-    const u32 key_lane = at.thread_id % KEY_LANES, side = key_lane / (KEY_LANES / 2);
+    const u32 team = at.warp() * TEAMS + at.lane() % TEAMS, key_lane = at.lane() / TEAMS;
     DEVICE Quad* own = args.state + (u64(course.home) * values + at.part * DELTA_VALUES) * (DIM / 4) + at.thread_id;
-    DEVICE float* column = args.out + at.part * DELTA_VALUES + 2 * team + side;
+    DEVICE float* column = args.out + at.part * DELTA_VALUES + 2 * team + key_lane / (KEY_LANES / 2);
+    const u32 written = key_lane % (KEY_LANES / 2) == 0 ? SOURCE_INDEX : 0;
 
     // Only an earlier pass wrote the state, so it is fetched while the kernels before this one run.
-    Stepper<DIM, RULE> stepper{{}, {{0.0f, 0.0f}, 0.0f, NONE}, column, values, team, key_lane, 0.0f};
+    Stepper<DIM, RULE> stepper{{}, {{0.0f, 0.0f}, 0.0f, NONE}, column, values, team, key_lane, written, 0.0f};
     THREAD Share<DIM>* state = stepper.state;
     Share<DIM> levels[DELTA_LEVELS][2];
     if (!course.fresh) {
         UNROLL for (u32 q = 0; q < 2 * QUADS; q++) state[q / QUADS].of[q % QUADS] = own[q * DELTA_THREADS];
     }
-    const Head head = head_of<DIM, RULE>(args, at);
-    Step upcoming = steps[min(team, course.steps - 1)];
-    stepper.skip = head.skip;
+    const Stager<DIM, RULE> stager(args, at);
+    const u32 seat = stager.seat;
+    const Step opening = steps[min(seat, course.steps - 1)];
+    Step upcoming = steps[min(TILE + seat, course.steps - 1)];
+    if (RULE == MAMBA) stepper.skip = args.skips[stager.head];
     await_inputs();
 
-    for (u32 first = 0; first < course.steps; first += DELTA_TILE) {
-        const u32 count = min(DELTA_TILE, course.steps - first);
-        const Step staged = upcoming;
-        upcoming = steps[min(first + DELTA_TILE + team, course.steps - 1)];
+    if (seat < course.steps) stager.fetch(args, opening, tiles[seat]);
+    ROLLED for (u32 first = 0; first < course.steps; first += TILE) {
+        const u32 count = min(TILE, course.steps - first), next = first + TILE + seat;
+        LOCAL const Staged<DIM, RULE>* tile = tiles + first % (2 * TILE);
+        await_copies();
         block_barrier();
-        if (at.warp() * (LANES / KEY_LANES) < count) {
-            stage<DIM, RULE>(args, at, head, staged, team < count, tile[team]);
-        }
-        if (first + DELTA_TILE < course.steps) {
-            const StepInputs next = inputs_of<DIM, RULE>(args, head, upcoming.source);
-            warm_line(next.value);
-            if (upcoming.source >> SOURCE_SHIFT == FROM_ROW) warm_rates<DIM, RULE>(args, upcoming.source, head);
-            EACH_QUAD(q) warm_line(next.key + 4 * KEY_LANES * q), warm_line(next.query + 4 * KEY_LANES * q);
-        }
-        block_barrier();
+        if (next < course.steps) stager.fetch(args, upcoming, tiles[next % (2 * TILE)]);
+        upcoming = steps[min(next + TILE, course.steps - 1)];
+        if (seat < count && tile[seat].step.keep != NONE) stager.keep(args, tile[seat]);
 
         // With no branch between them, the steps of a prompt overlap.
-        if (first + DELTA_TILE <= course.plain_steps) {
-            ROLLED for (u32 s = 0; s < DELTA_TILE; s += DELTA_BATCH) {
-                UNROLL for (u32 i = 0; i < DELTA_BATCH; i++) stepper.take(tile[s + i], false);
-            }
-            continue;
+        u32 s = 0;
+        ROLLED for (; s < TILE && first + s + DELTA_BATCH <= course.plain_steps; s += DELTA_BATCH) {
+            UNROLL for (u32 i = 0; i < DELTA_BATCH; i++) stepper.take(tile[s + i], false);
         }
-        Step step = tile[0].step;
-        ROLLED for (u32 s = 0; s < count; s++) {
+        if (s == count) continue;
+        Step step = tile[s].step;
+        ROLLED for (; s < count; s++) {
             if (step.load <= DELTA_LEVELS) {
                 if (step.load == 0) {
                     UNROLL for (u32 q = 0; q < 2 * QUADS; q++) state[q / QUADS].of[q % QUADS] = own[q * DELTA_THREADS];
@@ -324,7 +244,11 @@ INLINE void recur(ARGUMENT const DeltaArgs& args, Place at, LOCAL Staged<DIM, RU
             }
             const u32 save = step.save;
             step = tile[min(s + 1, count - 1)].step;
-            stepper.take(tile[s], save == LEAF);
+            if (save == LEAF) {
+                stepper.take(tile[s], true);
+                continue;
+            }
+            stepper.take(tile[s], false);
             if (save <= DELTA_LEVELS) {
                 if (save == 0) {
                     UNROLL for (u32 q = 0; q < 2 * QUADS; q++) own[q * DELTA_THREADS] = state[q / QUADS].of[q % QUADS];
@@ -337,11 +261,11 @@ INLINE void recur(ARGUMENT const DeltaArgs& args, Place at, LOCAL Staged<DIM, RU
     stepper.finish();
 }
 
-#define RECUR(name, DIM, RULE)               \
-    struct name##_tile {                     \
-        Staged<DIM, RULE> steps[DELTA_TILE]; \
-    };                                       \
-    KERNEL_SHARING(name, DeltaArgs, DELTA_THREADS, name##_tile) { recur<DIM, RULE>(args, at, shared.steps); }
+#define RECUR(name, DIM, RULE)                                                                    \
+    using name##_tiles = Tiles<DIM, RULE>;                                                        \
+    KERNEL_SHARING(name, RecurArgs, FITTING(RULE == KIMI ? 3 : 4, DELTA_THREADS), name##_tiles) { \
+        recur<DIM, RULE>(args, at, shared.steps);                                                 \
+    }
 
 RECUR(delta_rule_32, 32, DELTA)
 RECUR(delta_rule_64, 64, DELTA)

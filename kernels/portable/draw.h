@@ -100,45 +100,57 @@ struct Lists {
     u32 listed;
 };
 
+INLINE u32 own_maximum(ARGUMENT const DrawArgs& args, Place at) {
+    return at.thread_id < args.segments ? args.maxima[at.row * DRAW_THREADS + at.thread_id] : 0;
+}
+
+// The block's row, but for logits of minus infinity.
+INLINE Tokens row_of(ARGUMENT const DrawArgs& args, Place at) {
+    const u64 finite = u64(level_of(-INFINITE) + 1) << TOKEN_BITS;
+    return Tokens{args.logits.values + u64(at.row) * args.logits.row_stride, nullptr, args.logits.width, finite};
+}
+
+// It also readies the lists for `shortlist`.
+INLINE float largest_logit(ARGUMENT const DrawArgs& args, LOCAL Lists& shared, Place at) {
+    const u32 level = own_maximum(args, at);
+    shared.maxima[at.thread_id] = u64(level) << TOKEN_BITS | at.thread_id;
+    if (at.thread_id == 0) shared.listed = 0;
+    return value_of(u32(block_max(level, shared.work, at)));
+}
+
+// A prefix of the row's order with its best `count`, unless it overflows the room.
+INLINE Tokens shortlist(ARGUMENT const DrawArgs& args, float largest, u32 count, LOCAL Lists& shared, Place at) {
+    const Tokens row = row_of(args, at), segments{nullptr, shared.maxima, args.segments, row.least};
+    u64 least = count == 1 ? key_of(largest, 0) : prefix_bound(segments, Scale{}, count, shared.work, at);
+    least &= ~u64(TOKEN_MASK);
+    for (u32 segment = at.warp(); segment < args.segments; segment += DRAW_THREADS / LANES) {
+        if (shared.maxima[segment] < least) continue;
+        const u32 start = segment * args.segment_length, end = min(start + args.segment_length, row.count);
+        list_segment(row, start, end, least, shared.list, &shared.listed, at.lane());
+    }
+    block_barrier();
+    return Tokens{nullptr, shared.list, shared.listed, row.least};
+}
+
 KERNEL_SHARING(draw, DrawArgs, DRAW_THREADS, Lists) {
     LOCAL Workspace& work = shared.work;
-    LOCAL u64* maxima = shared.maxima;
     if (at.row >= args.pass->outputs) return;
     const Request request = section<Request>(args.pass, args.pass->requests_at)[at.row];
     await_inputs();
     if (request.count == 0) return;
     DEVICE Drawn& drawn = args.drawn[at.row];
     const bool greedy = request.divisor == 0.0f;
-    const u64 finite = u64(level_of(-INFINITE) + 1) << TOKEN_BITS;
-    const Tokens row{args.logits.values + u64(at.row) * args.logits.row_stride, nullptr, args.logits.width, finite};
-
-    // The largest logit.
-    const u32 level = at.thread_id < args.segments ? args.maxima[at.row * DRAW_THREADS + at.thread_id] : 0;
-    maxima[at.thread_id] = u64(level) << TOKEN_BITS | at.thread_id;
-    if (at.thread_id == 0) shared.listed = 0;
-    const float largest = value_of(u32(block_max(level, work, at)));
+    const Tokens row = row_of(args, at);
+    const float largest = largest_logit(args, shared, at);
     const float top = greedy ? largest : largest / request.divisor;
     if (!(fabs(top) < INFINITE)) {
         if (at.thread_id == 0) drawn.count = 0;
         return;
     }
 
-    // The short list.
     const u32 prefix = greedy ? request.count : request.top_k;
     const bool list_suffices = prefix > 0 && prefix <= LISTED_PREFIX;
-    u64 least = key_of(largest, 0);
-    if (prefix != 1) {
-        const Tokens segments{nullptr, maxima, args.segments, finite};
-        least = prefix_bound(segments, Scale{}, list_suffices ? prefix : LISTED_PREFIX, work, at);
-    }
-    least &= ~u64(TOKEN_MASK);
-    for (u32 segment = at.warp(); segment < args.segments; segment += DRAW_THREADS / LANES) {
-        if (maxima[segment] < least) continue;
-        const u32 start = segment * args.segment_length, end = min(start + args.segment_length, row.count);
-        list_segment(row, start, end, least, shared.list, &shared.listed, at.lane());
-    }
-    block_barrier();
-    const Tokens short_list{nullptr, shared.list, shared.listed, finite};
+    const Tokens short_list = shortlist(args, largest, list_suffices ? prefix : LISTED_PREFIX, shared, at);
     const Tokens tokens = survivors(row, short_list, list_suffices, request, Scale{request.divisor, top}, work, at);
 
     // Each thread's best scores, after min-p.

@@ -1,4 +1,4 @@
-// The plan of a pass through recurrent layers, and the causal convolution. src/backend/gpu/recurrent.rs makes the plan.
+// The plan of a pass through recurrent layers, which src/backend/gpu/recurrent.rs makes, and a convolution's history.
 #pragma once
 
 #define NONE 0xffffffffu
@@ -38,8 +38,7 @@ template <class T> INLINE DEVICE const T* plan_section(DEVICE const Plan* plan, 
 
 INLINE Ancestry ancestry_of(DEVICE const Plan* plan, u32 row) { return ((DEVICE const Ancestry*)(plan + 1))[row]; }
 
-struct ConvolveArgs {
-    DEVICE const Plan* plan;
+struct Convolution {
     Projection input;
     // Four taps a channel, the oldest first.
     DEVICE const float* taps;
@@ -48,67 +47,34 @@ struct ConvolveArgs {
     // bf16, as [home][age][channel] and [draft][channel].
     DEVICE u16* history;
     DEVICE u16* kept;
-    DEVICE float* out;
-    // Set for a pass of one row, which then needs no `settle_history`.
-    u32 settles;
 };
 
-#define CONVOLVE_THREADS 128u
-
-INLINE DEVICE RoundedQuad* history_at(ARGUMENT const ConvolveArgs& args, u32 home, u32 age, u32 column) {
-    return (DEVICE RoundedQuad*)(args.history + (u64(home) * EARLIER_TAPS + age) * args.input.width + column);
+INLINE DEVICE RoundedQuad* history_at(ARGUMENT const Convolution& of, u32 home, u32 age, u32 column) {
+    return (DEVICE RoundedQuad*)(of.history + (u64(home) * EARLIER_TAPS + age) * of.input.width + column);
 }
 
-INLINE DEVICE RoundedQuad* kept_at(ARGUMENT const ConvolveArgs& args, u32 draft, u32 column) {
-    return (DEVICE RoundedQuad*)(args.kept + u64(draft) * args.input.width + column);
+INLINE DEVICE RoundedQuad* kept_at(ARGUMENT const Convolution& of, u32 draft, u32 column) {
+    return (DEVICE RoundedQuad*)(of.kept + u64(draft) * of.input.width + column);
 }
 
 // An input is rounded wherever it comes from, so a row sees the same values in any pass.
-INLINE RoundedQuad input_from(ARGUMENT const ConvolveArgs& args, u32 source, u32 home, u32 column) {
+INLINE RoundedQuad input_from(ARGUMENT const Convolution& of, u32 source, u32 home, u32 column) {
     const u32 place = source >> SOURCE_SHIFT, index = source & SOURCE_INDEX;
-    if (place == FROM_ROW) return rounded(read_projection(args.input, index, column));
-    if (place == FROM_KEPT) return *kept_at(args, index, column);
-    if (place == FROM_HISTORY) return *history_at(args, home, index, column);
+    if (place == FROM_ROW) return rounded(read_projection(of.input, index, column));
+    if (place == FROM_KEPT) return *kept_at(of, index, column);
+    if (place == FROM_HISTORY) return *history_at(of, home, index, column);
     return RoundedQuad{0, 0};
 }
 
-// One thread for four channels of a row.
-KERNEL(convolve, ConvolveArgs, CONVOLVE_THREADS) {
-    const u32 column = 4 * (at.part * CONVOLVE_THREADS + at.thread_id);
-    if (at.row >= args.plan->rows || column >= args.input.width) return;
-    const Ancestry ancestry = ancestry_of(args.plan, at.row);
-    Quad taps[4];
-    UNROLL for (u32 i = 0; i < 4; i++) taps[i] = load_quad(args.taps + 4 * (column + i));
-    Quad sum = {};
-    if (args.bias) sum = load_quad(args.bias + column);
-    await_inputs();
-
-    RoundedQuad inputs[4];
-    UNROLL for (u32 age = 0; age < 4; age++) {
-        inputs[age] = input_from(args, age == 0 ? at.row : ancestry.earlier[age - 1], ancestry.home, column);
-    }
-    if (ancestry.keep != NONE) *kept_at(args, ancestry.keep, column) = inputs[0];
-    if (args.settles) {
-        UNROLL for (u32 age = 0; age < EARLIER_TAPS; age++) *history_at(args, ancestry.home, age, column) = inputs[age];
-    }
-    UNROLL for (u32 age = 0; age < 4; age++) {
-        const Quad x = widened(inputs[age]);
-        UNROLL for (u32 i = 0; i < 4; i++) sum.v[i] = fma(taps[i].v[3 - age], x.v[i], sum.v[i]);
-    }
-    UNROLL for (u32 i = 0; i < 4; i++) sum.v[i] = silu_times(sum.v[i], 1.0f);
-    *(DEVICE Quad*)(args.out + u64(at.row) * args.input.width + column) = sum;
-}
-
-// Once every row has read it, moves each history up to its last settled row. One thread for four channels.
-KERNEL(settle_history, ConvolveArgs, CONVOLVE_THREADS) {
-    const u32 column = 4 * (at.part * CONVOLVE_THREADS + at.thread_id);
-    if (at.row >= args.plan->sequences || column >= args.input.width) return;
-    const u32 row = plan_section<Course>(args.plan, args.plan->sequences_at)[at.row].last_settled;
-    const Ancestry ancestry = ancestry_of(args.plan, row);
+// Moves four channels of a history up to its last settled `row`. Every row must have read it, so the next kernel does
+// this.
+INLINE void settle_history(ARGUMENT const Convolution& of, DEVICE const Plan* plan, u32 row, u32 column) {
+    if (column >= of.input.width) return;
+    const Ancestry ancestry = ancestry_of(plan, row);
     await_inputs();
     RoundedQuad inputs[EARLIER_TAPS];
     UNROLL for (u32 age = 0; age < EARLIER_TAPS; age++) {
-        inputs[age] = input_from(args, age == 0 ? row : ancestry.earlier[age - 1], ancestry.home, column);
+        inputs[age] = input_from(of, age == 0 ? row : ancestry.earlier[age - 1], ancestry.home, column);
     }
-    UNROLL for (u32 age = 0; age < EARLIER_TAPS; age++) *history_at(args, ancestry.home, age, column) = inputs[age];
+    UNROLL for (u32 age = 0; age < EARLIER_TAPS; age++) *history_at(of, ancestry.home, age, column) = inputs[age];
 }

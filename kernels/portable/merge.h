@@ -30,6 +30,8 @@ INLINE void merge_row(THREAD Softmax& running, THREAD Quad& sum, ARGUMENT const 
     const u32 dim = 1u << args.head_shift, stride = args.heads * (dim + 4), own = column >> args.head_shift;
     DEVICE const float* head = partials + u64(row.first_partial) * stride + own * (dim + 4);
     DEVICE const float* columns = head + (column - own * dim);
+    // As in a prompt, where attention has joined the splits.
+    if (row.partials == 1) return merge(running, sum, *(DEVICE const Softmax*)(head + dim), load_quad(columns));
     for (u32 first = 0; first < row.partials; first += MERGE_BATCH) {
         // Past the last partial, it is read again and given no weight, so that no branch separates the loads.
         Quad sums[MERGE_BATCH];

@@ -26,7 +26,7 @@ struct WarpSquares {
     float of[NORM_THREADS / LANES];
 };
 
-KERNEL_SHARING(add_norm, AddNormArgs, NORM_THREADS, WarpSquares) {
+INLINE void add_and_normalise(ARGUMENT const AddNormArgs& args, Place at, LOCAL WarpSquares& shared) {
     const u32 width = args.out.width, step = 4 * NORM_THREADS, first = 4 * at.thread_id;
     if (at.row >= *args.rows) return;
     DEVICE float* stream = args.stream + u64(at.row) * width;
@@ -64,4 +64,12 @@ KERNEL_SHARING(add_norm, AddNormArgs, NORM_THREADS, WarpSquares) {
         Quad x = normalised(load_quad(stream + column), factor, load_quad(args.gain + column));
         *activation_at(args.out, at.row, column) = rounded(x);
     }
+}
+
+// With registers for all of its loads at once.
+KERNEL_SHARING(add_norm, AddNormArgs, NORM_THREADS, WarpSquares) { add_and_normalise(args, at, shared); }
+
+// Two blocks of this fit together, or one beside a matmul's.
+KERNEL_SHARING(add_norm_lean, AddNormArgs, FITTING(2, NORM_THREADS), WarpSquares) {
+    add_and_normalise(args, at, shared);
 }

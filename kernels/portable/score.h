@@ -1,4 +1,5 @@
-// Log probabilities, equal in every bit to src/sampling/logprobs.rs. One block scores a row, after its draw.
+// Log probabilities, equal in every bit to src/sampling/logprobs.rs. Many blocks add up a row's masses, and one
+// then scores it, after its draw.
 #pragma once
 
 #define MOST_TOP 20u
@@ -14,10 +15,11 @@ struct Scores {
 };
 
 struct ScoreArgs {
-    DEVICE const Pass* pass;
+    // With the model's own logits, and their maxima.
+    DrawArgs draw;
     DEVICE const u32* words;
-    Projection logits;
-    DEVICE const Drawn* drawn;
+    // `LANES` sums a row.
+    DEVICE u64* masses;
     DEVICE Scores* scores;
 };
 
@@ -27,57 +29,71 @@ struct Normaliser {
     METHOD float logprob(float logit) const { return logit - largest - log_total + 0.0f; }
 };
 
-// The best key under `limit` among the tokens `first`, `first + step` and so on, or zero.
-INLINE u64 best_under(u64 limit, DEVICE const float* logits, u32 width, u32 first, u32 step) {
-    u64 best = 0;
-    for (u32 token = first; token < width; token += step) {
-        const u64 key = key_of(logits[token], token);
-        if (key < limit) best = max(best, key);
+// A warp takes a segment.
+KERNEL_SHARING(add_masses, ScoreArgs, DRAW_THREADS, Workspace) {
+    if (at.row >= args.draw.pass->outputs) return;
+    const bool is_wanted = steering_of(args.words, at.row).named.at != 0;
+    await_inputs();
+    if (!is_wanted) return;
+    const Tokens row = row_of(args.draw, at);
+    const float largest = value_of(u32(block_max(own_maximum(args.draw, at), shared, at)));
+    if (!(fabs(largest) < INFINITE)) return;
+    const u32 start = (at.part * (DRAW_THREADS / LANES) + at.warp()) * args.draw.segment_length;
+    const u32 end = min(start + args.draw.segment_length, row.count);
+    u64 mass = 0;
+    for (u32 token = start + 4 * at.lane(); token < end; token += 4 * LANES) {
+        const Quad four = load_quad(row.logits + token);
+        UNROLL for (u32 i = 0; i < 4; i++) {
+            if (token + i < end) mass += u64(exact_exp(four.v[i] - largest) * MASS_UNIT);
+        }
     }
-    return best;
+    mass = block_sum(mass, shared, at);
+    if (at.thread_id == 0) args.masses[at.row * LANES + at.part] = mass;
 }
 
-KERNEL_SHARING(score, ScoreArgs, DRAW_THREADS, Workspace) {
-    if (at.row >= args.pass->outputs) return;
+// Leaves the keys of the row's best `count` in `shared.maxima`, in no order, and returns how many there are.
+INLINE u32 list_best(ARGUMENT const DrawArgs& args, float largest, u32 count, LOCAL Lists& shared, Place at) {
+    Tokens tokens = shortlist(args, largest, count, shared, at);
+    if (tokens.count > LIST_ROOM) tokens = row_of(args, at);
+    const u64 least = prefix_bound(tokens, Scale{}, count, shared.work, at);
+    if (at.thread_id == 0) shared.listed = 0;
+    block_barrier();
+    for (u32 index = at.thread_id; index < tokens.count; index += DRAW_THREADS) {
+        if (tokens.key(index) >= least) shared.maxima[local_add(&shared.listed, 1)] = tokens.key(index);
+    }
+    block_barrier();
+    return shared.listed;
+}
+
+KERNEL_SHARING(score, ScoreArgs, DRAW_THREADS, Lists) {
+    if (at.row >= args.draw.pass->outputs) return;
     const Steering steering = steering_of(args.words, at.row);
     await_inputs();
     if (steering.named.at == 0) return;
     DEVICE Scores& scores = args.scores[at.row];
-    DEVICE const float* logits = args.logits.values + u64(at.row) * args.logits.row_stride;
-    const u32 width = args.logits.width;
-
-    // A thread owns every `DRAW_THREADS`-th token.
-    u64 own = best_under(~u64(0), logits, width, at.thread_id, DRAW_THREADS);
-    u64 best = block_max(own, shared, at);
-    const float largest = logit_of(best);
+    DEVICE const float* logits = row_of(args.draw, at).logits;
+    const float largest = largest_logit(args.draw, shared, at);
     const bool finite = fabs(largest) < INFINITE;
     if (at.thread_id == 0) scores.finite = finite;
     if (!finite) return;
 
-    const float unit = 1099511627776.0f;
-    u64 mass = 0;
-    for (u32 token = at.thread_id; token < width; token += DRAW_THREADS) {
-        mass += u64(exact_exp(logits[token] - largest) * unit);
-    }
-    const Normaliser row{largest, exact_ln(nearest_float(block_sum(mass, shared, at)) / unit)};
+    const bool has_part = at.lane() * (DRAW_THREADS / LANES) < args.draw.segments;
+    const u64 mass = warp_sum(has_part ? args.masses[at.row * LANES + at.lane()] : 0);
+    const Normaliser row{largest, exact_ln(nearest_float(mass) / MASS_UNIT)};
     if (at.thread_id < steering.named.count) {
         scores.named[at.thread_id] = row.logprob(logits[args.words[steering.named.at + at.thread_id]]);
     }
 
-    // The likeliest, one at a time. The whole block then finds the next best of the thread that owned it. When
-    // none is left the key is zero, whose logit is NaN.
-    u32 found = 0;
-    for (; found < steering.top && logit_of(best) > -INFINITE; found++) {
-        const u32 owner = token_of(best) % DRAW_THREADS, first = owner + at.thread_id * DRAW_THREADS;
-        const u64 next = block_max(best_under(best, logits, width, first, DRAW_THREADS * DRAW_THREADS), shared, at);
-        if (at.thread_id == owner) {
-            scores.top_tokens[found] = token_of(best);
-            scores.top[found] = row.logprob(logit_of(best));
-            own = next;
-        }
-        best = block_max(own, shared, at);
+    const u32 found = steering.top > 0 ? list_best(args.draw, largest, steering.top, shared, at) : 0;
+    if (at.thread_id < found) {
+        const u64 key = shared.maxima[at.thread_id];
+        u32 rank = 0;
+        for (u32 other = 0; other < found; other++) rank += shared.maxima[other] > key;
+        scores.top_tokens[rank] = token_of(key);
+        scores.top[rank] = row.logprob(logit_of(key));
     }
     if (at.thread_id > 0) return;
     scores.top_count = found;
-    if (args.drawn[at.row].count > 0) scores.chosen = row.logprob(logits[args.drawn[at.row].tokens[0]]);
+    DEVICE const Drawn& drawn = args.draw.drawn[at.row];
+    if (drawn.count > 0) scores.chosen = row.logprob(logits[drawn.tokens[0]]);
 }

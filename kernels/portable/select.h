@@ -8,6 +8,7 @@
 #define TOKEN_MASK ((1u << TOKEN_BITS) - 1)
 #define KEY_BITS (32 + TOKEN_BITS)
 #define BINS 256u
+#define MASS_UNIT 1099511627776.0f
 
 // An integer that orders as the value does. The two zeros are equal, and NaN is above everything.
 INLINE u32 level_of(float value) {
@@ -34,7 +35,7 @@ struct Tokens {
 struct Scale {
     float divisor, top;
     METHOD u64 weight(u64 key) const {
-        return divisor == 0.0f ? 1 : u64(exact_exp(logit_of(key) / divisor - top) * 1099511627776.0f);
+        return divisor == 0.0f ? 1 : u64(exact_exp(logit_of(key) / divisor - top) * MASS_UNIT);
     }
 };
 

@@ -183,20 +183,34 @@ impl Trial {
     pub fn check_resuming(&mut self, committed: usize) -> Result<()> {
         use crate::program::Holding;
         (1..Self::LANES).try_for_each(|lane| self.poison(lane))?;
-        self.fill(committed)?;
-        let [source, copy, returned] = [1, 2, 3].map(|lane| self.pages(lane));
-        let moves = (0..committed).map(|slot| Relocation { from: address(&source, slot), to: address(&copy, slot) });
-        self.runner.relocate(&moves.collect::<Vec<_>>())?;
-        self.runner.copy_home(1, 2)?;
-        let pages = source.into_iter().zip(returned).map(|(from, to)| (Holding::Page(from), Holding::Page(to)));
-        for (from, to) in pages.chain([(Holding::Home(1), Holding::Home(3))]) {
-            let bytes = self.runner.export(from)?;
-            ensure!(!self.runner.import(to, &[&bytes[..], &[0]].concat())?, "an import of the wrong size was taken");
-            ensure!(self.runner.import(to, &bytes)?, "an export was not taken back");
-        }
         for lane in [2, 3] {
-            let logits = self.pass(&[(lane, committed, self.chain(committed, 3))])?;
-            self.expect_serial(committed, &logits).with_context(|| format!("resumed in lane {lane}"))?;
+            // A backend may let the state lag behind single rows: here in both lanes.
+            self.fill(committed - 2)?;
+            for (own, other) in [(committed - 2, 0), (committed - 1, 1)] {
+                self.pass(&[(1, own, self.chain(own, 1)), (lane, other, self.chain(other, 1))])?;
+            }
+            let [source, target] = [1, lane].map(|lane| self.pages(lane));
+            if lane == 2 {
+                let moves =
+                    (0..committed).map(|slot| Relocation { from: address(&source, slot), to: address(&target, slot) });
+                self.runner.relocate(&moves.collect::<Vec<_>>())?;
+                self.runner.copy_home(1, lane)?;
+            } else {
+                let pages = source.into_iter().zip(target).map(|(from, to)| (Holding::Page(from), Holding::Page(to)));
+                for (from, to) in pages.chain([(Holding::Home(1), Holding::Home(lane))]) {
+                    let bytes = self.runner.export(from)?;
+                    ensure!(
+                        !self.runner.import(to, &[&bytes[..], &[0]].concat())?,
+                        "an import of the wrong size was taken"
+                    );
+                    ensure!(self.runner.import(to, &bytes)?, "an export was not taken back");
+                }
+            }
+            // Each sits out the other's passes.
+            for (position, own) in (committed..committed + 3).flat_map(|position| [(position, lane), (position, 1)]) {
+                let logits = self.pass(&[(own, position, self.chain(position, 1))])?;
+                self.expect_serial(position, &logits).with_context(|| format!("resumed in lane {own}"))?;
+            }
         }
         Ok(())
     }

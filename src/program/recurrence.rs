@@ -1,8 +1,8 @@
 //! Recurrent state, which can be copied but not cut back, and how a draft tree passes through it.
 //!
-//! A sequence's first rows are *settled*: they are committed whatever is drawn, and the pass writes their state. Its
+//! A sequence's first rows are *settled*: they are committed whatever is drawn, and advance their state. Its
 //! other rows are drafts, which leave the state alone; the runner keeps their inputs for one pass. The sequence's next
-//! pass starts by replaying the drafts that were accepted, so a round reads and writes the state once.
+//! pass starts by replaying the drafts that were accepted, so a round reads the state once, and writes it at most once.
 
 use serde::{Deserialize, Serialize};
 

@@ -66,7 +66,6 @@ pub struct Kernels {
     float8: OnceLock<InputKernels>,
     formats: Vec<OnceLock<FormatKernels>>,
     set: KernelSet,
-    shared_bytes: usize,
 }
 
 struct FormatKernels {
@@ -83,9 +82,9 @@ pub struct InputKernels {
 }
 
 impl InputKernels {
-    fn of(module: &Arc<Module>, convert: &str, shared_bytes: usize) -> Result<Self> {
-        let matmul = sizes("matmul", &TILE_ROWS, |name| module.function(name, shared_bytes))?;
-        Ok(Self { convert: module.function(convert, 0)?, matmul })
+    fn of(module: &Arc<Module>, convert: &str) -> Result<Self> {
+        let matmul = sizes("matmul", &TILE_ROWS, |name| module.function(name))?;
+        Ok(Self { convert: module.function(convert)?, matmul })
     }
 
     pub fn matmul(&self, tile_rows: usize) -> &Function {
@@ -97,65 +96,67 @@ fn tile_index(tile_rows: usize) -> usize {
     (tile_rows / TILE_ROWS[0]).ilog2() as usize
 }
 
-fn paged(portable: &Arc<Module>, attention: &Arc<Module>, shared_bytes: usize) -> Result<PagedKernels<Function>> {
-    PagedKernels::find(|name| portable.function(name, 0), |name| attention.function(name, shared_bytes))
+fn paged(portable: &Arc<Module>, attention: &Arc<Module>) -> Result<PagedKernels<Function>> {
+    PagedKernels::find(|name| portable.function(name), |name| attention.function(name))
 }
 
 impl FormatKernels {
-    fn of(module: &Arc<Module>, shared_bytes: usize) -> Result<Self> {
-        let named = |name: &str| module.function(name, shared_bytes);
+    fn of(module: &Arc<Module>) -> Result<Self> {
+        let named = |name: &str| module.function(name);
         let (matmul, routed) = (sizes("matmul", &TILE_ROWS, named)?, sizes("routed", &ROUTED_ROWS, named)?);
-        Ok(Self { embed: module.function("embed", 0)?, matmul, routed })
+        Ok(Self { embed: module.function("embed")?, matmul, routed })
     }
 }
 
 impl Kernels {
     /// Leaves the rarer modules for [`Self::add`] and its like.
-    pub fn compile(context: &Arc<Context>, set: KernelSet, shared_bytes: usize) -> Result<Self> {
+    pub fn compile(context: &Arc<Context>, set: KernelSet) -> Result<Self> {
         let (usual, rare) =
             set.modules()[..set.modules().len() - PACKED].split_at(SHARED_MODULES + Unpacker::Planes4 as usize);
         let modules: Vec<_> = usual.par_iter().map(|ptx| Module::compile(context, ptx)).collect::<Result<_>>()?;
         let (portable, attention) = (&modules[0], &modules[1]);
-        let formats =
-            modules[SHARED_MODULES..].iter().map(|module| Ok(FormatKernels::of(module, shared_bytes)?.into()));
+        let formats = modules[SHARED_MODULES..].iter().map(|module| Ok(FormatKernels::of(module)?.into()));
         Ok(Self {
-            portable: PortableKernels::find(|name| portable.function(name, 0))?,
-            bf16: paged(portable, attention, shared_bytes)?,
+            portable: PortableKernels::find(|name| portable.function(name))?,
+            bf16: paged(portable, attention)?,
             packed: OnceLock::new(),
             braided: OnceLock::new(),
             float16: OnceLock::new(),
             float8: OnceLock::new(),
             formats: formats.chain(rare.iter().map(|_| Ok(OnceLock::new()))).collect::<Result<_>>()?,
             set,
-            shared_bytes,
         })
     }
 
     /// Compiles an unpacking step's kernels, and returns whether they are new.
     pub fn add(&self, context: &Arc<Context>, unpacker: Unpacker) -> Result<bool> {
-        let find = |module: &_| FormatKernels::of(module, self.shared_bytes);
-        self.add_module(context, SHARED_MODULES + unpacker as usize, &self.formats[unpacker as usize], find)
+        self.add_module(
+            context,
+            SHARED_MODULES + unpacker as usize,
+            &self.formats[unpacker as usize],
+            FormatKernels::of,
+        )
     }
 
     /// The same for the kernels of packed keys and values.
     pub fn add_packed(&self, context: &Arc<Context>) -> Result<bool> {
-        let find = |module: &_| paged(module, module, self.shared_bytes);
+        let find = |module: &_| paged(module, module);
         self.add_module(context, self.set.modules().len() - PACKED, &self.packed, find)
     }
 
     pub fn add_braided(&self, context: &Arc<Context>) -> Result<bool> {
         self.add_module(context, self.set.modules().len() - BRAIDED, &self.braided, |module| {
-            BraidedKernels::find(|name| module.function(name, 0), |name| module.function(name, self.shared_bytes))
+            BraidedKernels::find(|name| module.function(name))
         })
     }
 
     pub fn add_float16(&self, context: &Arc<Context>) -> Result<bool> {
-        let find = |module: &_| InputKernels::of(module, "rotate_to_float16", self.shared_bytes);
+        let find = |module: &_| InputKernels::of(module, "rotate_to_float16");
         self.add_module(context, self.set.modules().len() - FLOAT16_INPUTS, &self.float16, find)
     }
 
     pub fn add_float8(&self, context: &Arc<Context>) -> Result<bool> {
-        let find = |module: &_| InputKernels::of(module, "narrow_inputs", self.shared_bytes);
+        let find = |module: &_| InputKernels::of(module, "narrow_inputs");
         self.add_module(context, self.set.modules().len() - FLOAT8_INPUTS, &self.float8, find)
     }
 
@@ -211,15 +212,14 @@ mod tests {
     #[test]
     fn every_kernel_takes_a_struct_of_the_size_declared_here() {
         let size = |kernel: &str| match kernel.trim_end_matches(|c: char| c.is_ascii_digit()) {
-            "add_norm" => size_of::<args::AddNorm>(),
+            "add_norm" | "add_norm_lean" => size_of::<args::AddNorm>(),
             "sandwich" => size_of::<args::Sandwich>(),
             "map_values" => size_of::<args::Map>(),
             "sum_values" => size_of::<args::Sum>(),
             "glu" | "square_relu" => size_of::<args::Glu>(),
             "rope_store" | "rope_store_wide" => size_of::<args::RopeStore>(),
             "merge_attention" => size_of::<args::Merge>(),
-            "convolve" | "settle_history" => size_of::<args::Convolve>(),
-            "delta_rule_" | "kimi_" | "mamba_" => size_of::<args::Delta>(),
+            "ready_steps" | "delta_rule_" | "kimi_" | "mamba_" => size_of::<args::Recur>(),
             "gated_norm" | "group_norm" => size_of::<args::GatedNorm>(),
             "rotate_runs" | "rotate_to_float" => size_of::<args::Rotate>(),
             "activate_seats" => size_of::<args::Activate>(),
@@ -236,7 +236,7 @@ mod tests {
             "relocate" | "relocate_notes" => size_of::<args::Relocate>(),
             "segment_maxima" | "draw" => size_of::<args::Draw>(),
             "steer" => size_of::<args::Steer>(),
-            "score" => size_of::<args::Score>(),
+            "add_masses" | "score" => size_of::<args::Score>(),
             "read_memory" => size_of::<args::Read>(),
             "attend_" => size_of::<args::Attend>(),
             "scatter_runs" => size_of::<args::Scatter>(),

@@ -34,7 +34,7 @@ use crate::checkpoint::{Float, Format, Matrix, Weights};
 use crate::program::{Capacity, KvType, Op, Program, Rule, Runner, Summation};
 
 /// Goes up with any change to an order of summation or a rounding.
-const ARITHMETIC_VERSION: u32 = 2;
+const ARITHMETIC_VERSION: u32 = 3;
 /// How far FP8 activations may take logits from the reference. E4M3 puts each matmul off by about 3%.
 pub const FP8_TOLERANCE: f32 = 0.15;
 /// An allowance for the graphs, for each op.
@@ -85,7 +85,7 @@ impl Cuda {
         let (name, (major, minor)) = (&properties.name, properties.capability);
         ensure!(major >= 8, "{name} has compute capability {major}.{minor}, and the kernels need 8.0 or higher");
         let set = if (major, minor) == (9, 0) && !base_kernels { KernelSet::Hopper } else { KernelSet::Base };
-        let kernels = Kernels::compile(&context, set, properties.shared_bytes).context("compiling the kernels")?;
+        let kernels = Kernels::compile(&context, set).context("compiling the kernels")?;
         Ok(Self {
             ordinal,
             properties,

@@ -72,14 +72,11 @@ shared! {
     Ancestry: Pod { earlier: [u32; 3], keep: u32, home: u32 }
     Course: Pod { home: u32, fresh: u32, last_settled: u32, first_step: u32, steps: u32, plain_steps: u32 }
     Step: Pod { source: u32, keep: u32, load: u32, save: u32 }
-    Convolve {
-        plan: Address, input: Projection, taps: Address, bias: Address, history: Address, kept: Address, out: Address,
-        settles: u32,
-    }
-    Delta {
-        plan: Address, input: Address, beta: Projection, decay: Projection, skips: Address, log_rates: Address,
-        biases: Address, state: Address, kept: Address, out: Address, key_heads: u32, value_heads: u32, value_dim: u32,
-        floor: f32,
+    Convolution { input: Projection, taps: Address, bias: Address, history: Address, kept: Address }
+    Recur {
+        plan: Address, convolution: Convolution, input: Address, rates: Address, beta: Projection, decay: Projection,
+        skips: Address, log_rates: Address, biases: Address, state: Address, kept: Address, out: Address, rule: u32,
+        key_heads: u32, key_dim: u32, value_heads: u32, value_dim: u32, run: u32, floor: f32,
     }
     GatedNorm {
         rows: Address, input: Address, gain: Address, gate: Projection, out: Activation, head_dim: u32, epsilon: f32,
@@ -131,7 +128,7 @@ shared! {
         finite: u32, top_count: u32, chosen: f32, top_tokens: [u32; Scoring::MOST_TOP], top: [f32; Scoring::MOST_TOP],
         named: [f32; Scoring::MOST_NAMED],
     }
-    Score { pass: Address, words: Address, logits: Projection, drawn: Address, scores: Address }
+    Score { draw: Draw, words: Address, masses: Address, scores: Address }
     Span: Pod {
         first_query: u32, queries: u32, start: u32, end: u32, partial: u32, pages: u32, detour: u32, direct: u32,
     }

@@ -9,13 +9,11 @@ pub const HEAD_DIMS: [usize; 5] = [32, 64, 128, 256, 512];
 pub const KEY_DIMS: [usize; 3] = [32, 64, 128];
 
 pub struct PortableKernels<Kernel> {
-    pub add_norm: Kernel,
     pub sandwich: Kernel,
     pub map_values: Kernel,
     pub sum_values: Kernel,
     pub glu: Kernel,
-    pub convolve: Kernel,
-    pub settle_history: Kernel,
+    pub ready_steps: Kernel,
     pub gated_norm: Kernel,
     pub rotate_runs: Kernel,
     pub route: Kernel,
@@ -35,8 +33,10 @@ pub struct PortableKernels<Kernel> {
     pub segment_maxima: Kernel,
     pub draw: Kernel,
     pub steer: Kernel,
+    pub add_masses: Kernel,
     pub score: Kernel,
     pub read_memory: Kernel,
+    add_norm: [Kernel; 2],
     delta_rule: Vec<Kernel>,
     kimi: Vec<Kernel>,
     mamba: Vec<Kernel>,
@@ -45,13 +45,12 @@ pub struct PortableKernels<Kernel> {
 impl<Kernel> PortableKernels<Kernel> {
     pub fn find(named: impl Fn(&str) -> Result<Kernel>) -> Result<Self> {
         Ok(Self {
-            add_norm: named("add_norm")?,
+            add_norm: [named("add_norm")?, named("add_norm_lean")?],
             sandwich: named("sandwich")?,
             map_values: named("map_values")?,
             sum_values: named("sum_values")?,
             glu: named("glu")?,
-            convolve: named("convolve")?,
-            settle_history: named("settle_history")?,
+            ready_steps: named("ready_steps")?,
             gated_norm: named("gated_norm")?,
             rotate_runs: named("rotate_runs")?,
             route: named("route")?,
@@ -71,12 +70,19 @@ impl<Kernel> PortableKernels<Kernel> {
             segment_maxima: named("segment_maxima")?,
             draw: named("draw")?,
             steer: named("steer")?,
+            add_masses: named("add_masses")?,
             score: named("score")?,
             read_memory: named("read_memory")?,
             delta_rule: sizes("delta_rule", &KEY_DIMS, &named)?,
             kimi: sizes("kimi", &KEY_DIMS, &named)?,
             mamba: sizes("mamba", &KEY_DIMS, &named)?,
         })
+    }
+
+    /// Up to 16 rows, a lean block starts beside the matmul before it. Past 128, there are more blocks than
+    /// multiprocessors.
+    pub fn add_norm(&self, rows: usize) -> &Kernel {
+        &self.add_norm[usize::from(!(17..=128).contains(&rows))]
     }
 
     pub fn recur(&self, rule: Rule, key_dim: usize) -> &Kernel {
@@ -136,7 +142,7 @@ pub struct BraidedKernels<Kernel> {
 }
 
 impl<Kernel> BraidedKernels<Kernel> {
-    pub fn find(named: impl Fn(&str) -> Result<Kernel>, attention: impl Fn(&str) -> Result<Kernel>) -> Result<Self> {
+    pub fn find(named: impl Fn(&str) -> Result<Kernel>) -> Result<Self> {
         Ok(Self {
             relocate_notes: named("relocate_notes")?,
             prepare_heads: named("prepare_heads")?,
@@ -152,7 +158,7 @@ impl<Kernel> BraidedKernels<Kernel> {
             echo_ngrams: named("echo_ngrams")?,
             spread_groups: named("spread_groups")?,
             collect_groups: named("collect_groups")?,
-            attend: sizes("attend", &HEAD_DIMS, attention)?,
+            attend: sizes("attend", &HEAD_DIMS, named)?,
         })
     }
 

@@ -35,6 +35,8 @@ pub fn products(program: &Program) -> Vec<Product> {
                 _,
                 Some(Op::Streams(Streams::Squeeze { input: read, .. } | Streams::Collapse(Collapse { raw: read, .. }))),
             ) if read.buffer == out => Product::Fine,
+            // A tower's passes have rows enough to fill a GPU, and few inputs to spread a slice's stores over.
+            _ if program.readout == Some(program.logits) => Product::Whole,
             _ if out == program.logits || Some(out) == program.readout => Product::Whole,
             _ => Product::Sliced,
         };

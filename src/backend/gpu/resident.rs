@@ -70,6 +70,8 @@ pub struct Resident<S: Stream> {
     pub groups: Option<Groups<S>>,
     /// The pass's way through the recurrent layers.
     pub plan: S::Memory,
+    /// Each row's, for the recurrent layer at hand.
+    pub rates: S::Memory,
     /// An upload for each kind of attention.
     pub passes: Vec<(Encoder, S::Memory)>,
     pub partials: Arc<S::Memory>,
@@ -133,7 +135,8 @@ impl<S: Stream> Resident<S> {
             (0..program.buffers.len()).map(|id| stream.filled(buffer_bytes(program, BufferId(id), capacity), 0));
 
         let recurrents = program.recurrents.iter().map(|&kind| Layer::new(stream, kind, capacity));
-        let [plan, maxima, scores, ngrams, given] = work_bytes(program, capacity).map(|bytes| stream.filled(bytes, 0));
+        let [plan, rates, maxima, scores, ngrams, given] =
+            work_bytes(program, capacity).map(|bytes| stream.filled(bytes, 0));
         let [over_keys, over_pools] = partial_bytes(&kinds, capacity);
         let partials = stream.scratch(over_keys + over_pools, target.map(|target| &target.partials))?;
         let passes = encoders(program, capacity, &kinds).map(|it| Ok((it, stream.filled(4 * it.device_words(), 0)?)));
@@ -157,6 +160,7 @@ impl<S: Stream> Resident<S> {
             recurrents: recurrents.collect::<Result<_>>()?,
             seats: Mixture::of(program).map(|mixture| Seats::new(stream, mixture, capacity)).transpose()?,
             plan: plan?,
+            rates: rates?,
             passes: passes.collect::<Result<_>>()?,
             partials,
             later_partials: over_keys,
@@ -243,11 +247,12 @@ pub fn validate(program: &Program, capacity: Capacity) -> Result<()> {
     program.recurrents.iter().try_for_each(|&kind| recurrent::validate(kind))
 }
 
-/// The recurrent layers' upload, the sampler's maxima, an index's scores, and the uploads of n-grams and images.
-fn work_bytes(program: &Program, capacity: Capacity) -> [usize; 5] {
+/// The recurrent layers' upload and rates, the sampler's maxima, an index's scores, and n-grams and images.
+fn work_bytes(program: &Program, capacity: Capacity) -> [usize; 6] {
     let ngrams = program.table.as_ref().map_or(0, |table| 4 * capacity.rows * table.width());
     let (maxima, given) = (4 * capacity.outputs * DRAW_THREADS, 4 * capacity.rows * program.given_width());
-    [4 * Planner::max_words(capacity), maxima, score_bytes(program, capacity), ngrams, given]
+    let rates = program.recurrents.iter().map(|&kind| recurrent::rates_width(kind)).max().unwrap_or(0);
+    [4 * Planner::max_words(capacity), 4 * capacity.rows * rates, maxima, score_bytes(program, capacity), ngrams, given]
 }
 
 fn buffer_bytes(program: &Program, id: BufferId, capacity: Capacity) -> usize {

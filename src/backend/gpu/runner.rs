@@ -77,6 +77,7 @@ impl<G: Gpu> GpuRunner<G> {
 
     /// Returns the most spans that any kind of attention has in the pass.
     pub(super) fn send(&mut self, batch: &Batch) -> Result<usize> {
+        self.catch_up(|home| batch.sequences.iter().all(|sequence| sequence.recurrence.home != home))?;
         let Resident { program, paged, passes, given, .. } = &self.resident;
         if !batch.given.is_empty() {
             ensure!(size_of_val(&batch.given[..]) <= given.bytes(), "a pass gives more values than its rows take");
@@ -91,17 +92,28 @@ impl<G: Gpu> GpuRunner<G> {
             self.stream.upload(upload, pass, words)?;
             most_spans = most_spans.max(spans);
         }
-        if let Some((planner, upload)) = &mut self.planner {
-            let plan = planner.plan(batch)?;
-            upload.words()[..plan.len()].copy_from_slice(&plan);
-            self.stream.upload(upload, &self.resident.plan, plan.len())?;
-        }
         if let Some(((table, upload), spec)) = self.table.as_mut().zip(program.table.as_ref()) {
             let words = batch.rows.len() * spec.width();
             table.look_up(batch, bytemuck::cast_slice_mut(&mut upload.words()[..words]))?;
             self.stream.upload(upload, &self.resident.ngrams, words)?;
         }
+        // Last, as a plan that is made must run.
+        if let Some((planner, upload)) = &mut self.planner {
+            let plan = planner.plan(batch)?;
+            upload.words()[..plan.len()].copy_from_slice(&plan);
+            self.stream.upload(upload, &self.resident.plan, plan.len())?;
+        }
         Ok(most_spans)
+    }
+
+    /// Brings the recurrent state in the `chosen` homes up to date.
+    fn catch_up(&mut self, chosen: impl Fn(usize) -> bool) -> Result<()> {
+        let Some((planner, upload)) = &mut self.planner else { return Ok(()) };
+        let Some((plan, rows)) = planner.catch_up(chosen) else { return Ok(()) };
+        upload.words()[..plan.len()].copy_from_slice(&plan);
+        self.stream.upload(upload, &self.resident.plan, plan.len())?;
+        Launcher::new(&self.gpu, &self.stream, &self.resident, Part::Body, Extent { rows, spans: 0 }).recurrences()?;
+        self.stream.wait()
     }
 
     fn move_slots(&self, store: Store, relocations: &[Relocation]) -> Result<()> {
@@ -191,6 +203,7 @@ impl<G: Gpu> Runner for GpuRunner<G> {
     }
 
     fn copy_home(&mut self, from: usize, to: usize) -> Result<()> {
+        self.catch_up(|home| home == from || home == to)?;
         let moves = self.resident.paged.windows().as_mut().map(|windows| windows.copy_home(from, to));
         self.move_slots(Store::Windows, &moves.unwrap_or_default())?;
         let [sources, destinations] = [from, to].map(|home| self.resident.places(Holding::Home(home)));
@@ -200,6 +213,7 @@ impl<G: Gpu> Runner for GpuRunner<G> {
     }
 
     fn export(&mut self, holding: Holding) -> Result<Vec<u8>> {
+        self.catch_up(|home| holding.home() == Some(home))?;
         let (places, paged) = (self.resident.places(holding), &self.resident.paged);
         let mut bytes = vec![0; total_bytes(&places)];
         read(&self.stream, &places, &mut bytes)?;
@@ -211,6 +225,7 @@ impl<G: Gpu> Runner for GpuRunner<G> {
     }
 
     fn import(&mut self, holding: Holding, bytes: &[u8]) -> Result<bool> {
+        self.catch_up(|home| holding.home() == Some(home))?;
         let (places, paged) = (self.resident.places(holding), &self.resident.paged);
         let (mut windows, own) = (paged.windows(), total_bytes(&places));
         let windows = windows.as_mut().zip(holding.home());

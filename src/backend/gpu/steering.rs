@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use bytemuck::cast_slice;
 
-use super::args::{self, List, STRIP, Scores};
+use super::args::{self, LANES, List, STRIP, Scores};
 use super::{Pinned, Stream};
 use crate::program::{Batch, Capacity, Outcome, Output};
 use crate::sampling::{Logprobs, Scoring, Steering};
@@ -16,26 +16,28 @@ pub struct Steerer<S: Stream> {
     upload: S::Pinned,
     pub words: S::Memory,
     pub logits: Arc<S::Memory>,
+    pub masses: S::Memory,
     pub scores: S::Pinned,
     vocabulary: usize,
 }
 
 impl<S: Stream> Steerer<S> {
     pub fn new(stream: &S, vocabulary: usize, capacity: Capacity, target: Option<&Self>) -> Result<Self> {
-        let [words, logits] = Self::bytes(vocabulary, capacity);
+        let [words, logits, masses] = Self::bytes(vocabulary, capacity);
         Ok(Self {
             upload: stream.pinned(words / 4)?,
             words: stream.filled(words, 0)?,
             logits: stream.scratch(logits, target.map(|target| &target.logits))?,
+            masses: stream.filled(masses, 0)?,
             scores: stream.pinned(capacity.outputs * size_of::<Scores>() / 4)?,
             vocabulary,
         })
     }
 
-    /// Its two allocations on the GPU. The upload starts with room for a mask for each output.
-    pub fn bytes(vocabulary: usize, capacity: Capacity) -> [usize; 2] {
+    /// Its allocations on the GPU. The upload starts with room for a mask for each output.
+    pub fn bytes(vocabulary: usize, capacity: Capacity) -> [usize; 3] {
         let row = size_of::<args::Steering>() + 4 * vocabulary.div_ceil(32);
-        [row, 4 * vocabulary.next_multiple_of(STRIP)].map(|bytes| capacity.outputs * bytes)
+        [row, 4 * vocabulary.next_multiple_of(STRIP), LANES * size_of::<u64>()].map(|bytes| capacity.outputs * bytes)
     }
 
     /// Starts the upload. Returns whether it outgrew its memory, which earlier recordings still name.

@@ -84,8 +84,7 @@ pub trait Stream: Send + 'static {
     /// `args` must be the kernel's one parameter. Its addresses are the device's, so a wrong one fails the stream.
     fn launch<Args: Copy + Send + 'static>(&self, kernel: &Self::Kernel, grid: Grid, args: Args) -> Result<()>;
 
-    /// The same for a few long blocks. Were they to start before the kernel ahead had ended, they would crowd onto the
-    /// multiprocessors that it left first.
+    /// The same for a few long blocks, which would otherwise crowd onto the multiprocessors that are free first.
     fn launch_evenly<Args: Copy + Send + 'static>(&self, kernel: &Self::Kernel, grid: Grid, args: Args) -> Result<()> {
         self.launch(kernel, grid, args)
     }

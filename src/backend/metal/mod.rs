@@ -42,7 +42,7 @@ use crate::checkpoint::{Format, Matrix, Weights};
 use crate::program::{Capacity, KvType, Program, Runner, Summation};
 
 /// Goes up with any change to an order of summation or a rounding.
-const ARITHMETIC_VERSION: u32 = 2;
+const ARITHMETIC_VERSION: u32 = 3;
 /// As in kernels/metal/attention.metal.
 const ATTEND_WARPS: usize = 4;
 /// Metal does not tell a GPU's cores. This many warps keep the 80 of the largest busy, and more do no harm.

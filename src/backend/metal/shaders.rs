@@ -36,6 +36,7 @@ const ROWWISE: &str = joined!(
     "portable/map.h",
     "portable/sandwich.h",
     "portable/history.h",
+    "portable/ready.h",
     "portable/delta.h",
     "portable/gated_norm.h",
     "portable/select.h",
@@ -122,7 +123,7 @@ impl Shaders {
         };
         let braided = || {
             let library = compile(braided_source())?;
-            BraidedKernels::find(|name| library.pipeline(name), |name| library.pipeline(name))
+            BraidedKernels::find(|name| library.pipeline(name))
         };
         let paged = paged_sources().into_par_iter().map(|source| {
             let library = compile(source)?;

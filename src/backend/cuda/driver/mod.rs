@@ -134,36 +134,43 @@ impl Drop for Context {
 pub struct Module {
     context: Arc<Context>,
     handle: Handle<sys::CUmodule>,
+    shared_bytes: usize,
 }
 
 #[derive(Clone)]
 pub struct Function {
     _module: Arc<Module>,
     handle: Handle<sys::CUfunction>,
+    /// Of shared memory.
+    declared_bytes: usize,
 }
 
 impl Module {
     /// The driver compiles the text for the card, and keeps the result in its cache on disk.
     pub fn compile(context: &Arc<Context>, ptx: &str) -> Result<Arc<Self>> {
-        let (text, mut handle) = (CString::new(ptx)?, null_mut());
+        let (text, mut handle, shared_bytes) = (CString::new(ptx)?, null_mut(), context.properties()?.shared_bytes);
         context.enter()?;
         call!(cuModuleLoadData(&mut handle, text.as_ptr().cast()))?;
-        Ok(Arc::new(Self { context: context.clone(), handle: Handle(handle) }))
+        Ok(Arc::new(Self { context: context.clone(), handle: Handle(handle), shared_bytes }))
     }
 
-    /// A kernel that may be given up to `shared_bytes` of dynamic shared memory.
-    pub fn function(self: &Arc<Self>, name: &str, shared_bytes: usize) -> Result<Function> {
-        let (name, mut handle) = (CString::new(name)?, null_mut());
+    /// A launch may give it all of the shared memory that it does not declare.
+    pub fn function(self: &Arc<Self>, name: &str) -> Result<Function> {
+        let (name, mut handle, mut declared) = (CString::new(name)?, null_mut(), 0);
         self.context.enter()?;
         call!(cuModuleGetFunction(&mut handle, self.handle.0, name.as_ptr()))?;
+        call!(cuFuncGetAttribute(&mut declared, CUfunction_attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle))?;
         // Kernels can share a multiprocessor only if they divide it alike between shared memory and cache.
         for (attribute, value) in [
-            (CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes as i32),
+            (
+                CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                self.shared_bytes as i32 - declared,
+            ),
             (CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100),
         ] {
             call!(cuFuncSetAttribute(handle, attribute, value))?;
         }
-        Ok(Function { _module: self.clone(), handle: Handle(handle) })
+        Ok(Function { _module: self.clone(), handle: Handle(handle), declared_bytes: declared as usize })
     }
 }
 

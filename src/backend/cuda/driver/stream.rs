@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use cudarc::driver::sys;
 
-use super::{Context, Function, Handle, Nccl, check};
+use super::{Context, Function, Handle, Nccl, Properties, check};
 use crate::backend::gpu::{Address, Extent, Grid, Memory, Part, Pinned, Stream, padded_rows};
 use crate::backend::ranks::Team;
 
@@ -222,8 +222,12 @@ impl Stream for CudaStream {
         self.enqueue(function, grid, args, self.overlapped)
     }
 
+    /// Each block asks for so much shared memory that no multiprocessor holds more than its share of the parts.
     fn launch_evenly<Args: Copy>(&self, function: &Function, grid: Grid, args: Args) -> Result<()> {
-        self.enqueue(function, grid, args, false)
+        let Properties { multiprocessors, shared_bytes, .. } = self.context.properties()?;
+        let each = (shared_bytes / (grid.parts.div_ceil(multiprocessors) + 1) + 1).next_multiple_of(1 << 10);
+        let shared_bytes = grid.shared_bytes.max(each.saturating_sub(function.declared_bytes));
+        self.enqueue(function, Grid { shared_bytes, ..grid }, args, false)
     }
 
     /// A graph serves any number of spans, since attention's blocks take them in turn.

@@ -1,6 +1,7 @@
 //! From ops to kernel launches, for one extent. Everything else about a pass is data on the device.
 
 mod attached;
+mod draws;
 mod experts;
 mod groups;
 mod notes;
@@ -15,7 +16,7 @@ use std::mem::offset_of;
 use anyhow::Result;
 
 pub use self::experts::RoutedMultiplication;
-use super::args::{self, DRAW_THREADS, LANES, MAX_SLICES, Pass, STRIP};
+use super::args::{self, MAX_SLICES, Pass, STRIP};
 use super::resident::Resident;
 use super::steering::Steerer;
 use super::{Address, Extent, Gpu, Grid, Memory, Packed, Part, Product, Stream, padded_rows};
@@ -30,6 +31,8 @@ pub struct Launcher<'a, G: Gpu> {
     part: Part,
     /// How many slices each buffer's latest matmul left.
     slices: Vec<usize>,
+    /// It waits for the recurrence that follows it, whose launches make it.
+    convolution: args::Convolution,
 }
 
 /// A matmul, for a GPU to launch.
@@ -56,7 +59,8 @@ impl<'a, G: Gpu> Launcher<'a, G> {
         part: Part,
         Extent { rows, spans }: Extent,
     ) -> Self {
-        Self { gpu, stream, rows, spans, resident, part, slices: vec![1; resident.buffers.len()] }
+        let (slices, convolution) = (vec![1; resident.buffers.len()], args::Convolution::default());
+        Self { gpu, stream, rows, spans, resident, part, slices, convolution }
     }
 
     /// `drawn` receives the head's draws.
@@ -71,37 +75,6 @@ impl<'a, G: Gpu> Launcher<'a, G> {
                 if self.part == Part::Logits { Ok(()) } else { self.draw(drawn, steerer) }
             }
         }
-    }
-
-    /// Draws from the logits that are on the device.
-    pub(super) fn draw(&self, drawn: Address, steerer: &Steerer<G::Stream>) -> Result<()> {
-        let (kernels, program) = (self.gpu.portable(), &self.resident.program);
-        let logits = self.projection(View { buffer: program.logits, offset: 0, width: program.vocabulary() });
-        if self.part != Part::SteeredHead {
-            return self.draw_from(logits, drawn);
-        }
-        let (pass, words, steered) = (self.pass(), steerer.words.address(), steerer.logits.address());
-        let grid = self.each_row(program.vocabulary().div_ceil(4), 256);
-        self.stream.launch(&kernels.steer, grid, args::Steer { pass, words, logits, steered })?;
-        self.draw_from(args::Projection { values: steered, ..logits }, drawn)?;
-        let args = args::Score { pass, words, logits, drawn, scores: steerer.scores.address() };
-        self.stream.launch(&kernels.score, self.each_row(1, DRAW_THREADS), args)
-    }
-
-    fn draw_from(&self, logits: args::Projection, drawn: Address) -> Result<()> {
-        let (kernels, vocabulary) = (self.gpu.portable(), logits.width as usize);
-        let segment_length = vocabulary.div_ceil(DRAW_THREADS).next_multiple_of(4 * LANES);
-        let segments = vocabulary.div_ceil(segment_length);
-        let args = args::Draw {
-            pass: self.pass(),
-            logits,
-            maxima: self.resident.maxima.address(),
-            drawn,
-            segments: segments as u32,
-            segment_length: segment_length as u32,
-        };
-        self.stream.launch(&kernels.segment_maxima, self.each_row(segments * LANES, 256), args)?;
-        self.stream.launch(&kernels.draw, self.each_row(1, DRAW_THREADS), args)
     }
 
     fn ops(&mut self, mut ops: &[Op]) -> Result<()> {
@@ -128,7 +101,7 @@ impl<'a, G: Gpu> Launcher<'a, G> {
                 let ((gain, epsilon), out) = (self.norm(Some(norm)), self.activation(out));
                 let delta = self.any_projection(delta);
                 let args = args::AddNorm { rows, stream: self.address(stream), gain, delta, out, epsilon };
-                queue.launch(&kernels.add_norm, self.each_row(1, 512), args)
+                queue.launch(kernels.add_norm(self.rows), self.each_row(1, 512), args)
             }
             Op::Sandwich(ref op) => self.sandwich(op),
             Op::Map { buffer, map } => {
