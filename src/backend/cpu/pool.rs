@@ -75,7 +75,8 @@ impl Pool {
         shared.job.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
         self.wake();
         shared.work(&job, 0);
-        shared.job.store(std::ptr::null_mut(), SeqCst);
+        // A store would do on real processors, but qemu lets the load below overtake Arm's.
+        shared.job.swap(std::ptr::null_mut(), SeqCst);
         spin_until(|| shared.inside.0.load(SeqCst) == 0, || ());
         assert!(!shared.panicked.swap(false, Relaxed), "a task panicked");
     }
@@ -162,6 +163,20 @@ mod tests {
             let runs: Vec<AtomicUsize> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
             pool.for_each(tasks, |task| _ = runs[task].fetch_add(1, Relaxed));
             assert!(runs.iter().all(|runs| runs.load(Relaxed) == 1));
+        }
+    }
+
+    /// Jobs so short that the worker often arrives just as one closes.
+    #[test]
+    fn a_late_worker_never_enters_a_closed_job() {
+        let pool = Pool::new(2).unwrap();
+        for job in 0..2_000_000 {
+            let runs: Vec<AtomicUsize> = (0..2 + job % 3).map(|_| AtomicUsize::new(0)).collect();
+            pool.for_each(runs.len(), |task| {
+                (0..job % 40).for_each(|step| _ = std::hint::black_box(step));
+                runs[task].fetch_add(1, Relaxed);
+            });
+            assert!(runs.iter().all(|runs| runs.load(Relaxed) == 1), "job {job}");
         }
     }
 
