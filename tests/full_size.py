@@ -1,6 +1,6 @@
 """Writes a checkpoint of random weights with a published config and tensor list, for loading and serving at full size.
 
-    python tests/full_size.py CONFIG LIST DIR [--layers N]    # needs torch and tokenizers
+    python tests/full_size.py CONFIG LIST DIR [--layers N] [--uniform-routing]    # needs torch and tokenizers
 
 LIST is a table of tensors in either form that src/models/published.rs reads. The tokenizer has a token for each byte,
 and a made-up word for every other id.
@@ -79,6 +79,13 @@ def values(entry: Entry, shapes: dict[str, list[int]], group: int) -> torch.Tens
     return {"signs": noise.sign(), "A_log": noise - 3}.get(last, noise / 8 + ("bias" not in last))
 
 
+def uniform_routing_gain(name: str) -> int:
+    """Layers add much the same vector to every row, so rows choose alike unless their embeddings outweigh it."""
+    if re.search(r"\.(embeddings|embed_tokens)\.(scales|biases)$", name):
+        return 2**14
+    return 0 if name.endswith("correction_bias") else 1
+
+
 def fill_vocabulary(folder: Path, size: int) -> None:
     """Otherwise a random reply would have no text to stream."""
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
@@ -92,6 +99,7 @@ def main() -> None:
     for name in ("config", "list", "folder"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--layers", type=int, help="fewer than it has, to save disk and memory")
+    parser.add_argument("--uniform-routing", action="store_true", help="for timing; the embeddings must be packed")
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
     (config, _), (_, whole) = (published_sizes.read(args.config, layers) for layers in (args.layers, None))
@@ -113,6 +121,8 @@ def main() -> None:
         file.write(len(text).to_bytes(8, "little") + text)
         for entry in tensors:
             run, length = values(entry, shapes, group).to(TYPES[entry[1]]), math.prod(entry[2])
+            if args.uniform_routing:
+                run *= uniform_routing_gain(entry[0])
             for start in range(0, length, RUN):
                 file.write(run[: length - start].view(torch.uint8).numpy().data)
 
