@@ -113,7 +113,7 @@ def main() -> None:
         start, end = end, end + math.prod(shape) * TYPES[dtype].itemsize
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     shapes = {name: shape for name, _, shape in tensors}
-    group = config.get("quantization", {}).get("group_size", 0)
+    group = config.get("quantization", {}).get("group_size", 64)
     torch.manual_seed(0)
     with (args.folder / "model.safetensors").open("wb") as file:
         text = json.dumps(header).encode()

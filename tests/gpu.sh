@@ -10,7 +10,7 @@ lists=$(realpath "${1:?usage: tests/gpu.sh CHECKPOINTS [PART...]}")
 cd "$(dirname "$0")/.." || exit
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-model=$scratch/model url=http://127.0.0.1:8080 failures=0
+model=$scratch/model drafter=$scratch/drafter url=http://127.0.0.1:8080 failures=0
 [[ -n ${TENSORFOLD:-} ]] || cargo build --release || exit
 tensorfold=${TENSORFOLD:-${CARGO_TARGET_DIR:-target}/release/tensorfold}
 read -ra tests <<<"${TENSORFOLD_TESTS:-cargo test --release --lib --}"
@@ -50,19 +50,40 @@ streams deepseek-v4-flash 6
 EOF
 }
 
+# Of $model, with a part of the line that must name its drafter, and flags.
 audit() {
-    full_size "$1" "$2" "$model" ${3:+--layers "$3"} &&
-        "$tensorfold" verify "$model" --backend cuda --streams 16 --context 4096
+    "$tensorfold" verify "$model" --backend cuda --streams 16 --context 4096 "${@:2}" 2>&1 | tee "$scratch/audit" &&
+        grep -q "^drafter .*$1" "$scratch/audit"
+}
+
+# A drafter's shape and tensor list.
+audit_with() { full_size "$1" "$2" "$drafter" && audit "and context copies" --drafter "$drafter"; }
+
+# Qwen3.6's is a file of its own beside the model's.
+side_head() {
+    full_size qwen3.6 qwen3.6-35b-a3b-mlx-4bit/mtp-tensors.tsv "$drafter" &&
+        mv "$drafter/model.safetensors" "$model/mtp-4bit.safetensors"
 }
 
 verify() {
-    check audit bonsai ternary-bonsai-2-27b-mlx-2bit/tensors.tsv
-    check audit nemotron nemotron-3.5-lightning-30b-a3b/tensors.mlx-4bit.tsv
-    check audit qwen3.6 qwen3.6-35b-a3b-mlx-4bit/tensors.tsv
-    check audit gemma gemma-4-26b-a4b/tensors.mlx-4bit.tsv
-    check audit flash-next qwen3.8-flash-next-mlx-6bit-mtp/tensors-4bit.tsv 8
-    check audit glm glm-5.3-flash/tensors.mlx-4bit.tsv 7
-    check audit deepseek deepseek-v4-flash/tensors.mlx-4bit.tsv 6
+    check full_size bonsai ternary-bonsai-2-27b-mlx-2bit/tensors.tsv "$model"
+    check audit_with 27b-dflash2 qwen3.8-27b-dflash2/tensors.tsv
+    check full_size nemotron nemotron-3.5-lightning-30b-a3b/tensors.mlx-4bit.tsv "$model"
+    check audit MTP
+    check full_size qwen3.6 qwen3.6-35b-a3b-mlx-4bit/tensors.tsv "$model"
+    check side_head
+    check audit MTP
+    check full_size gemma gemma-4-26b-a4b/tensors.mlx-4bit.tsv "$model"
+    check audit_with gemma-assistant gemma-4-26b-a4b-assistant/tensors.hf.tsv
+    check audit_with gemma-dflash gemma-4-26b-a4b-dflash/tensors.hf.tsv
+    check full_size flash-next qwen3.8-flash-next-mlx-6bit-mtp/tensors-4bit.tsv "$model" --layers 8
+    check audit MTP
+    check full_size glm glm-5.3-flash/tensors.mlx-4bit.tsv "$model" --layers 7
+    check audit MTP
+    check audit_with glm-dflash2 glm-5.3-flash-dflash2/tensors.hf.tsv
+    check full_size deepseek deepseek-v4-flash/tensors.mlx-4bit.tsv "$model" --layers 6
+    check audit_with deepseek-mtp deepseek-v4-flash/tensors.mtp-mlx.tsv
+    check audit_with deepseek-dspark deepseek-v4-flash/tensors.dspark-mlx.tsv
 }
 
 # The server's flags. The budget is small, so that requests pause and prefixes are evicted.
@@ -80,9 +101,9 @@ soak() {
 }
 
 serve() {
-    local flags=("$model" --drafter "$scratch/drafter" --backend cuda)
+    local flags=("$model" --drafter "$drafter" --backend cuda)
     check full_size 27b qwen3.8-27b-mlx-4bit/tensors.tsv "$model"
-    check full_size 27b-dflash2 qwen3.8-27b-dflash2/tensors.tsv "$scratch/drafter"
+    check full_size 27b-dflash2 qwen3.8-27b-dflash2/tensors.tsv "$drafter"
     check "$tensorfold" verify "${flags[@]}" --streams 16 --context 4096
     check python3 benches/latencies.py "$url" --serve "$tensorfold serve ${flags[*]} --snapshot-dir $scratch/prefixes"
     check soak "${flags[@]}" --snapshot-dir none

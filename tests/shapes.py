@@ -6,6 +6,7 @@ CHECKPOINTS holds the published configs, as src/models/published.rs reads them.
 """
 
 import argparse
+import json
 from pathlib import Path
 
 import published_sizes
@@ -31,6 +32,7 @@ SHAPES: dict[str, tuple[str, Settings | None, int | None]] = {
     "nemotron": ("nemotron-3.5-lightning-30b-a3b", None, None),
     "qwen3.6": ("qwen3.6-35b-a3b-mlx-4bit", None, None),
     "gemma": ("gemma-4-26b-a4b", AFFINE | WIDE_ROUTERS, None),
+    "gemma-assistant": ("gemma-4-26b-a4b-assistant", None, None),
     "flash-next": ("qwen3.8-flash-next-mlx-6bit-mtp", AFFINE | {"group_size": 32}, None),
     "glm": ("glm-5.3-flash", AFFINE, None),
     "glm-part": ("glm-5.3-flash", AFFINE, 19),
@@ -50,6 +52,22 @@ LLAMA_8B: Settings = {
     "rope_theta": 500_000,
     "quantization": AFFINE,
 }
+ASSUMED = Path(__file__).parent / "fixtures" / "assumed_drafters.json"
+
+
+def drafters(checkpoints: Path) -> dict[str, Settings]:
+    """Those with no config among the checkpoints. GLM's and DeepSeek's read the few layers that tests/gpu.sh keeps."""
+    assumed = json.loads(ASSUMED.read_text())
+    glm = assumed["glm-5.3-flash-dflash2"] | {"num_target_layers": 7}
+    glm["dflash_config"] |= {"target_layer_ids": [0, 2, 3, 5, 6]}
+    release, _ = published_sizes.read(checkpoints / "deepseek-v4-flash" / "config.0731-dspark.json", None)
+    dspark = {key: value for key, value in release.items() if key.startswith("dspark_")}
+    return {
+        "gemma-dflash": assumed["gemma-4-26b-a4b-dflash"],
+        "glm-dflash2": glm,
+        "deepseek-mtp": {"model_type": "deepseek_v4_mtp"},
+        "deepseek-dspark": dspark | {"model_type": "deepseek_v4_dspark", "dspark_target_layer_ids": [3, 4, 5]},
+    }
 
 
 def main() -> None:
@@ -57,7 +75,7 @@ def main() -> None:
     for name in ("checkpoints", "folder"):
         parser.add_argument(name, type=Path)
     args = parser.parse_args()
-    configs = {"8b": LLAMA_8B}
+    configs = {"8b": LLAMA_8B} | drafters(args.checkpoints)
     for name, (source, quantization, layers) in SHAPES.items():
         configs[name], _ = published_sizes.read(args.checkpoints / source / "config.json", layers)
         if quantization:

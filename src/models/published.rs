@@ -20,6 +20,7 @@ use crate::checkpoint::{Checkpoint, Format, Matrix, Rearranged, Shape, Stored, W
 use crate::program::{Op, Program, Source, TableSpec};
 
 const LISTS: &str = "../shared/checkpoints";
+const ASSUMED: &str = "tests/fixtures/assumed_drafters.json";
 
 /// The tensors of a list, in which `{L}` is every layer, `{G}` and `{A}` those of each kind, `{B}` a vision block, and
 /// `{S}` a shard of a table.
@@ -66,14 +67,9 @@ fn config_of(folder: &str, list: &str) -> Value {
             config["quantization"].as_object_mut().unwrap().retain(|module, _| !module.contains(".mlp."));
             config
         }
-        ("gemma-4-26b-a4b-dflash", _) => json!({
-            "architectures": ["DFlashDraftModel"], "model_type": "qwen3", "vocab_size": 262_144, "hidden_size": 2816,
-            "intermediate_size": 5632, "num_hidden_layers": 5, "num_attention_heads": 32, "num_key_value_heads": 8,
-            "head_dim": 128, "rope_theta": 1e6, "max_position_embeddings": 262_144, "final_logit_softcapping": 30,
-            "layer_types": ([vec!["sliding_attention"; 4], vec!["full_attention"]].concat()), "sliding_window": 2048,
-            "block_size": 16, "num_target_layers": 30,
-            "dflash_config": {"mask_token_id": 4, "target_layer_ids": [1, 6, 11, 17, 22, 27]},
-        }),
+        ("gemma-4-26b-a4b-dflash" | "glm-5.3-flash-dflash2", _) => {
+            serde_json::from_slice::<Value>(&fs::read(ASSUMED).unwrap()).unwrap()[folder].take()
+        }
         ("qwen3.8-flash-next-mlx-6bit-mtp", "tensors-4bit.tsv") => {
             serde_json::from_str(&read("config.json").to_string().replace("\"bits\":6", "\"bits\":4")).unwrap()
         }
@@ -91,16 +87,6 @@ fn config_of(folder: &str, list: &str) -> Value {
             config.as_object_mut().unwrap().remove("quantization_config");
             config
         }
-        ("glm-5.3-flash-dflash2", _) => json!({
-            "architectures": ["DFlash2DraftModel"], "model_type": "qwen3", "vocab_size": 154_880, "hidden_size": 4096,
-            "intermediate_size": 12_288, "num_hidden_layers": 5, "num_attention_heads": 32, "num_key_value_heads": 8,
-            "head_dim": 128, "rope_theta": 1e4, "max_position_embeddings": 1 << 20, "is_causal": false,
-            "layer_types": vec!["sliding_attention"; 5], "sliding_window": 2048, "num_target_layers": 45,
-            "dflash_config": {
-                "block_size": 8, "mask_token_id": 154_856, "target_layer_ids": [5, 14, 24, 33, 42],
-                "conv_group_size": 16, "conv_kernel_size": 2, "selector_rank": 256, "selector_top_k": 16,
-            },
-        }),
         ("deepseek-v4-flash", "tensors.hf-0731.tsv") => read("config.0731-dspark.json"),
         ("deepseek-v4-flash", "tensors.mtp-mlx.tsv") => json!({"model_type": "deepseek_v4_mtp"}),
         ("deepseek-v4-flash", "tensors.dspark-mlx.tsv") => {
