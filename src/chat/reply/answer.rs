@@ -24,7 +24,8 @@ enum State {
         from: usize,
         plain_until: usize,
     },
-    Call(Body),
+    /// With the start of the run of text that goes on if this is no call.
+    Call(Body, usize),
     AfterCall,
     Ended,
 }
@@ -68,12 +69,12 @@ impl Answer {
 
     /// Whether a call has been reported and has not ended.
     pub fn inside_call(&self) -> bool {
-        matches!(self.state, State::Call(body) if !matches!(body, Body::Json(json::Body::Unannounced { .. })))
+        matches!(self.state, State::Call(body, _) if !matches!(body, Body::Json(json::Body::Unannounced { .. })))
     }
 
     /// Reports the key or number that a call was cut in, which was held to see how it ends.
     pub fn break_off(&self, length: usize, out: Sink) {
-        if matches!(self.state, State::Call(Body::Gemma(_))) {
+        if matches!(self.state, State::Call(Body::Gemma(_), _)) {
             out(Event::Json(self.at..length));
         }
     }
@@ -100,17 +101,17 @@ impl Answer {
             },
             State::Start => {
                 let bare = expected.bare_calls && !self.watching;
-                open_call(expected, cursor, bare, out).otherwise(|| Ok(text_from(here.at)))
+                open_call(expected, cursor, here.at, bare, out).otherwise(|| Ok(text_from(here.at)))
             }
             State::Text { from, plain_until } => {
                 let may_open = expected.calls_after_text && here.at >= plain_until;
-                let opened = if may_open { open_call(expected, cursor, false, out) } else { Err(Miss::No) };
+                let opened = if may_open { open_call(expected, cursor, from, false, out) } else { Err(Miss::No) };
                 opened.otherwise(|| self.read_character(expected, cursor, from, out))
             }
-            State::Call(body) => self.read_call(body, expected, cursor, out),
+            State::Call(body, run) => self.read_call(body, run, expected, cursor, out),
             State::AfterCall => {
                 *cursor = here.word(",").otherwise(|| here.optional_word(";"))?;
-                open_call(expected, cursor, true, out).otherwise(|| {
+                open_call(expected, cursor, cursor.at, true, out).otherwise(|| {
                     *cursor = here.end().otherwise(|| Ok(here))?;
                     Ok(text_from(cursor.at))
                 })
@@ -130,7 +131,14 @@ impl Answer {
         }))
     }
 
-    fn read_call(&self, mut body: Body, expected: &Expected, cursor: &mut Cursor, out: Sink) -> Look<State> {
+    fn read_call(
+        &self,
+        mut body: Body,
+        run: usize,
+        expected: &Expected,
+        cursor: &mut Cursor,
+        out: Sink,
+    ) -> Look<State> {
         let progress = match &mut body {
             Body::Json(body) => body.step(&expected.tools, cursor, out)?,
             Body::Xml(body) => body.step(cursor, out)?,
@@ -138,21 +146,21 @@ impl Answer {
             Body::Inline(tool, body) => body.step(&expected.tools[*tool], cursor, out)?,
         };
         Ok(match progress {
-            Progress::Inside => State::Call(body),
+            Progress::Inside => State::Call(body, run),
             Progress::Closed => {
                 out(Event::CallEnd);
                 if expected.parallel || self.watching { State::AfterCall } else { State::Ended }
             }
             Progress::NotACall { from, plain_until } => {
                 cursor.at = from;
-                State::Text { from, plain_until }
+                State::Text { from: run, plain_until }
             }
         })
     }
 }
 
 /// Moves over the head of a call to an offered tool. Models mix up their syntaxes, so each is tried.
-fn open_call(expected: &Expected, cursor: &mut Cursor, bare: bool, out: Sink) -> Look<State> {
+fn open_call(expected: &Expected, cursor: &mut Cursor, run: usize, bare: bool, out: Sink) -> Look<State> {
     let (here, tools) = (*cursor, &expected.tools);
     if tools.is_empty() {
         return Err(Miss::No);
@@ -174,7 +182,7 @@ fn open_call(expected: &Expected, cursor: &mut Cursor, bare: bool, out: Sink) ->
         out(Event::Call(tool));
     }
     cursor.at = opening.at;
-    Ok(State::Call(opening.body))
+    Ok(State::Call(opening.body, run))
 }
 
 /// The first tool whose name stands at `name`, and after which `rest` finds a body and where that begins.

@@ -190,6 +190,14 @@ fn stop_strings_do_not_look_into_calls() {
 }
 
 #[test]
+fn a_stop_string_may_reach_into_markup_that_turns_out_to_be_text() {
+    let chat = qwen();
+    let rules = Rules { stops: vec!["so <tool_call>{".into()], ..offering(&tools()) };
+    let reply = says(&chat, &plan(&chat, question(false), rules).unwrap(), "Like so <tool_call>{\"a\": 1} and more");
+    assert_eq!((reply.parsed_calls(), &*reply.text), (json!([]), "Like "));
+}
+
+#[test]
 fn tools_and_choices_that_make_no_sense_are_refused() {
     let named = |name: &str| tool(name, json!({}));
     let allowed = ToolChoice::Allowed { names: vec!["a".into(), "c".into()], required: false };
