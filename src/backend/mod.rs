@@ -36,6 +36,11 @@ pub trait Backend: Send + Sync {
     /// For people: how activations are rounded when they meet weights of this format.
     fn activations(&self, format: Format) -> &'static str;
 
+    /// What it loses of weights in this format, in a few words.
+    fn rounding(&self, _: Format) -> Option<&'static str> {
+        None
+    }
+
     /// Names everything on the device's side that decides the bits of a logit: the backend, the GPU architecture, the
     /// precision and a version, which goes up with any change to an order of summation or a rounding.
     fn arithmetic(&self) -> String;

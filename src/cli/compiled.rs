@@ -123,7 +123,10 @@ impl Compiled {
     pub fn precision(&self, backend: &dyn Backend) -> Result<String> {
         let activations = self.list(|&format| backend.activations(format).to_owned())?;
         let rotated = if self.multiplies_in_f16(backend) { " (f16 once rotated)" } else { "" };
-        Ok(format!("{} weights, {activations} activations{rotated}{}", self.format_names()?, self.packing(", ")))
+        let line =
+            format!("{} weights, {activations} activations{rotated}{}", self.format_names()?, self.packing(", "));
+        let rounding = list(self.formats()?.into_iter().filter_map(|it| backend.rounding(it)).map(String::from));
+        Ok(if rounding.is_empty() { line } else { format!("{line}; {rounding}") })
     }
 
     pub fn format_names(&self) -> Result<String> {

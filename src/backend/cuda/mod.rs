@@ -241,11 +241,15 @@ impl Backend for Cuda {
     }
 
     fn activations(&self, format: Format) -> &'static str {
-        match format {
-            Format::Dense(Float::F32) => "bf16 (each weight is kept as two bf16 terms, 16 significant bits)",
-            _ if self.may_narrow_inputs(format) => "FP8 (where the checkpoint declares it, and not in routed experts)",
-            _ => "bf16",
+        if self.may_narrow_inputs(format) {
+            "FP8 (where the checkpoint declares it, and not in routed experts)"
+        } else {
+            "bf16"
         }
+    }
+
+    fn rounding(&self, format: Format) -> Option<&'static str> {
+        (format == Format::Dense(Float::F32)).then_some("f32 weights keep 16 significant bits")
     }
 
     /// It names the kernel set only where the two differ.
