@@ -101,7 +101,16 @@ impl Roster {
 impl Units {
     /// Its projections.
     pub fn read(&self, unit: usize) -> Result<Vec<Matrix<'_>>> {
-        self.pieces(unit).map(|piece| self.spec.read_piece(self.source.as_ref(), piece)).collect()
+        self.read_band(unit, 0..usize::MAX)
+    }
+
+    /// The same outputs of each projection, as far as it has them, where `outputs` counts those of all together.
+    pub fn read_band(&self, unit: usize, outputs: Range<usize>) -> Result<Vec<Matrix<'_>>> {
+        let bands = self.pieces(unit).map(|piece| {
+            let [start, end] = [outputs.start, outputs.end].map(|at| piece.start + piece.len().min(at / self.joined));
+            self.spec.read_piece(self.source.as_ref(), start..end)
+        });
+        bands.collect()
     }
 
     /// The outputs of each.

@@ -26,11 +26,11 @@ use super::Backend;
 use super::allowance::{Allowance, shared_gpu_memory};
 use super::gpu::checks::{TOLERANCE, check_experts, check_fetching};
 use super::gpu::{
-    self, Address, BraidedKernels, Breadth, Geometry, Gpu, GpuRunner, Grid, Launcher, Layout, Multiplication,
-    OpenError, Packed, PagedKernels, PortableKernels, RoutedMultiplication,
+    self, Address, BraidedKernels, Breadth, Geometry, Gpu, GpuRunner, Grid, Launcher, Multiplication, OpenError,
+    Packed, PagedKernels, PortableKernels, RoutedMultiplication, Tiling,
 };
 use super::ranks::Team;
-use crate::checkpoint::{Float, Format, Matrix, Weights};
+use crate::checkpoint::{Float, Format, Weights};
 use crate::program::{Capacity, KvType, Op, Program, Rule, Runner, Summation};
 
 /// Goes up with any change to an order of summation or a rounding.
@@ -131,7 +131,7 @@ impl Gpu for Cuda {
     type Stream = CudaStream;
 
     const ROUTED_ROWS: [usize; 2] = kernels::ROUTED_ROWS;
-    const CHUNKS_LEAD: bool = true;
+    const TILING: Tiling = pack::TILING;
 
     fn stream(&self) -> Result<CudaStream> {
         CudaStream::new(&self.context, self.set == KernelSet::Hopper, self.gathering.clone())
@@ -215,10 +215,6 @@ impl Gpu for Cuda {
             threads: 128 * halves,
             shared_bytes: 2 * 2 * keys * head_dim * 2 + scores,
         }
-    }
-
-    fn pack(layout: &Layout, parts: &[Matrix], words: &mut [u32]) {
-        pack::pack(layout, parts, words);
     }
 
     fn embed(launcher: &Launcher<Self>, table: &Packed<CudaStream>, stream: Address, width: usize) -> Result<()> {

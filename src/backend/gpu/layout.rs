@@ -1,10 +1,9 @@
 //! What every GPU's matmul has in common: a matrix in tiles, the cuts in K, and the padding of rows.
 
 use anyhow::{Result, bail};
-use rayon::prelude::*;
 
 use super::args::{CHUNK, FINE_SLICES, MAX_SLICES, STRIP};
-use crate::checkpoint::{Format, Matrix, Scaling, Shape, Trellis};
+use crate::checkpoint::{Format, Shape};
 
 /// The smallest group, and the fewest inputs that a kernel unpacks.
 pub const RUN_INPUTS: usize = 32;
@@ -68,7 +67,7 @@ impl Layout {
         self.strips * self.chunks * self.tile_bytes() / 4
     }
 
-    fn strip_factors(&self) -> usize {
+    pub(super) fn strip_factors(&self) -> usize {
         if matches!(self.format, Format::Minifloat(_)) { STRIP } else { 0 }
     }
 
@@ -85,77 +84,6 @@ impl Layout {
     /// Slice `s` is the chunks from cut `s` to the next.
     pub fn cuts(&self) -> [usize; FINE_SLICES + 1] {
         std::array::from_fn(|slice| slice.min(self.slices()) * self.chunks / self.slices())
-    }
-
-    /// Clears the tiles in `words`, and has `place` put each row of `parts` in each chunk's tile, as one of its
-    /// outputs. A strip's tiles lie in the order of their chunks. A trellis needs no `place`.
-    pub fn fill(
-        &self,
-        parts: &[Matrix],
-        words: &mut [u32],
-        strip_of: impl Fn(usize) -> usize,
-        place: impl Fn(&Matrix, usize, usize, usize, &mut [u32]) + Sync,
-    ) {
-        let (words, factors) = words.split_at_mut(self.tile_words());
-        // A task takes one strip through all of K, and so reads the checkpoint's rows in order.
-        let mut strips: Vec<Vec<&mut [u32]>> = (0..self.strips).map(|_| Vec::with_capacity(self.chunks)).collect();
-        for (index, tile) in words.chunks_mut(self.tile_bytes() / 4).enumerate() {
-            strips[strip_of(index)].push(tile);
-        }
-        let mut outputs: Vec<_> =
-            parts.iter().flat_map(|part| (0..part.shape.outputs).map(move |row| (part, row))).collect();
-        if self.product == Product::Gated {
-            let (gates, ups) = outputs.split_at(outputs.len() / 2);
-            outputs =
-                gates.chunks(2).zip(ups.chunks(2)).flat_map(|(gates, ups)| gates.iter().chain(ups)).copied().collect();
-        }
-        for (output, factor) in factors.iter_mut().enumerate() {
-            *factor = outputs.get(output).map_or(0.0, |&(part, row)| part.factors[row] as f32).to_bits();
-        }
-        strips.into_par_iter().zip(outputs.par_chunks(STRIP)).for_each(|(tiles, outputs)| {
-            for (chunk, tile) in tiles.into_iter().enumerate() {
-                if let (Format::Trellis(trellis), (part, row)) = (self.format, outputs[0]) {
-                    place_rings(part, trellis, row, chunk, tile);
-                    continue;
-                }
-                tile.fill(0);
-                for (output, &(part, row)) in outputs.iter().enumerate() {
-                    place(part, row, chunk, output, tile);
-                }
-            }
-        });
-    }
-}
-
-/// Fills the tile of the strip that starts at `row`, as kernels/portable/trellis.h describes it.
-fn place_rings(part: &Matrix, trellis: Trellis, row: usize, chunk: usize, tile: &mut [u32]) {
-    for (index, block) in tile.chunks_mut(trellis.tile_bytes()).enumerate() {
-        for ring in 0..4 {
-            let input = chunk * CHUNK + index * RUN_INPUTS + ring / 2 * Trellis::TILE;
-            let words = part.tile(trellis, row + ring % 2 * Trellis::TILE, input).as_chunks().0;
-            block[ring..].iter_mut().step_by(4).zip(words).for_each(|(place, &word)| *place = u32::from_le_bytes(word));
-        }
-    }
-}
-
-/// Puts one row's scales for a chunk after a tile's codes, as [group][output]. A minifloat's are copied, and affine
-/// ones each come with their bias, the two multiplied by `units`.
-pub fn place_scales(part: &Matrix, row: usize, chunk: usize, output: usize, tile: &mut [u32], units: [f32; 2]) {
-    if let Format::Minifloat(mini) = part.format {
-        const { assert!(CHUNK == Scaling::BLOCK) };
-        let stored: &mut [u8] = bytemuck::cast_slice_mut(&mut tile[STRIP * CHUNK * mini.bits() / 32..]);
-        for (group, scale) in part.block_scales(mini.scaling(), row, chunk).enumerate() {
-            stored[(group * STRIP + output) * scale.len()..][..scale.len()].copy_from_slice(scale);
-        }
-    }
-    let Format::Affine { bits, group, scales: float } = part.format else { return };
-    let stored: &mut [u8] = bytemuck::cast_slice_mut(&mut tile[STRIP * CHUNK * bits / 32..]);
-    let (in_row, in_chunk) = (part.shape.inputs / group, CHUNK / group);
-    for (place, group) in (chunk * in_chunk..in_row).take(in_chunk).enumerate() {
-        for (which, values) in [&part.scales, &part.biases].into_iter().enumerate() {
-            let value = float.read(values, row * in_row + group) * units[which];
-            float.write(stored, 2 * (place * STRIP + output) + which, value);
-        }
     }
 }
 

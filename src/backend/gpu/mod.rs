@@ -21,6 +21,7 @@ mod runner;
 mod spans;
 mod steering;
 mod stream;
+mod tiling;
 mod transit;
 mod upload;
 
@@ -28,15 +29,16 @@ use anyhow::Result;
 
 pub use self::kernels::{BraidedKernels, HEAD_DIMS, KEY_DIMS, PagedKernels, PortableKernels, sizes};
 pub use self::launch::{Launcher, Multiplication, RoutedMultiplication};
-pub use self::layout::{Layout, Product, RUN_INPUTS, padded_rows, place_scales};
+pub use self::layout::{Layout, Product, RUN_INPUTS, padded_rows};
 pub use self::products::summations;
 pub use self::resident::{Packed, scratch_bytes};
 pub use self::runner::GpuRunner;
 pub use self::spans::{Breadth, Geometry};
 pub use self::stream::{Address, Extent, Grid, Memory, Part, Pinned, Stream};
+pub use self::tiling::{Tiling, code_bits};
 use super::Backend;
 use super::ranks::Team;
-use crate::checkpoint::{Format, Matrix};
+use crate::checkpoint::Format;
 use crate::program::{Capacity, KvType, Program};
 
 #[derive(Debug, thiserror::Error)]
@@ -63,8 +65,7 @@ pub trait Gpu: Backend + Clone + 'static {
     /// The seats in the two sizes of tile that its experts' matmul takes.
     const ROUTED_ROWS: [usize; 2];
 
-    /// Whether a matrix lies chunk by chunk, or else strip by strip.
-    const CHUNKS_LEAD: bool;
+    const TILING: Tiling;
 
     /// Each runner has one of its own.
     fn stream(&self) -> Result<Self::Stream>;
@@ -95,9 +96,6 @@ pub trait Gpu: Backend + Clone + 'static {
     fn breadth(&self, head_dim: usize) -> Breadth;
 
     fn attention_grid(geometry: Geometry, spans: usize) -> Grid;
-
-    /// Fills `words` with `parts`, stacked by output, in the order that the matmul reads them.
-    fn pack(layout: &Layout, parts: &[Matrix], words: &mut [u32]);
 
     /// Starts each row of a stream, which is `width` wide, as its token's row of `table`.
     fn embed(launcher: &Launcher<Self>, table: &Packed<Self::Stream>, stream: Address, width: usize) -> Result<()>;

@@ -117,7 +117,8 @@ impl<S: Stream> Resident<S> {
                 }));
             }
             let parts = spec.parts.iter().map(|part| part.read(weights)).collect::<Result<Vec<_>>>()?;
-            let memory = stream.written(layout.words(), &mut staging, |words| G::pack(&layout, &parts, words))?;
+            let memory =
+                stream.written(layout.words(), &mut staging, |words| G::TILING.pack(&layout, &parts, words))?;
             Ok(Arc::new(Packed { layout, input_scale: InputScale::joined(&parts), memory }))
         });
         let matrices = matrices.collect::<Result<Vec<_>>>().context("loading the weights")?;

@@ -9,14 +9,16 @@ use anyhow::Result;
 use bytemuck::cast_slice;
 use rayon::prelude::*;
 
-use super::args::{self, SeatTile};
+use super::args::{self, STRIP, SeatTile};
 use super::experts::Mixture;
-use super::{Address, Gpu, Grid, Layout, Memory, Packed, Pinned, Product, Stream};
+use super::{Address, Gpu, Grid, Layout, Memory, Packed, Pinned, Product, Stream, Tiling};
 use crate::backend::roster::{Placed, Roster, Units, Wave};
-use crate::checkpoint::Weights;
+use crate::checkpoint::{Format, Weights};
 use crate::program::{Capacity, Held, MatrixId, Program};
 
 const HALF_UNITS: usize = Held::IN_TRANSIT / 2;
+/// A task reads and packs about so much, so that a single miss takes every core and stays in their caches.
+const BAND_BYTES: usize = 256 << 10;
 /// As in kernels/portable/copy.h.
 const THREADS: usize = 256;
 const QUAD_WORDS: usize = 4;
@@ -76,7 +78,7 @@ impl<S: Stream> Transit<S> {
 
         roster.serve(&wanted, |Wave { placed, fetched_from }| {
             for placed in placed.chunks(if fetched_from.is_some() { HALF_UNITS } else { placed.len() }) {
-                fetched_from.map_or(Ok(()), |units| pack::<G>(units, placed, &unit, halves[0].words()))?;
+                fetched_from.map_or(Ok(()), |units| pack(G::TILING, units, placed, &unit, halves[0].words()))?;
                 let own = placed.iter().flat_map(|&Placed { unit, slot }| {
                     let run = runs[wanted.partition_point(|&other| other < unit)];
                     run.iter().map(move |&tile| SeatTile { expert: slot as u32, ..tile })
@@ -99,9 +101,19 @@ impl<S: Stream> Transit<S> {
 }
 
 /// Each unit as a matrix of its own, one after another.
-fn pack<G: Gpu>(units: &Units, placed: &[Placed], layout: &Layout, words: &mut [u32]) -> Result<()> {
-    let places = words.par_chunks_exact_mut(layout.words()).zip(placed);
-    places.try_for_each(|(words, placed)| units.read(placed.unit).map(|parts| G::pack(layout, &parts, words)))
+fn pack(tiling: Tiling, units: &Units, placed: &[Placed], layout: &Layout, words: &mut [u32]) -> Result<()> {
+    let band = match layout.format {
+        // It is read only whole.
+        Format::Trellis(_) => layout.strips,
+        _ => BAND_BYTES.div_ceil(layout.chunks * layout.tile_bytes()),
+    };
+    words.par_chunks_exact_mut(layout.words()).zip(placed).try_for_each(|(words, placed)| {
+        tiling.strips(layout, words).par_chunks_mut(band).enumerate().try_for_each(|(index, strips)| {
+            let parts = units.read_band(placed.unit, index * band * STRIP..(index + 1) * band * STRIP)?;
+            tiling.fill(layout, &parts, strips);
+            Ok(())
+        })
+    })
 }
 
 /// Copies one to its slot: its tiles, and any factors.
@@ -112,7 +124,7 @@ fn scatter<G: Gpu>(
     Packed { layout, memory, .. }: &Packed<G::Stream>,
     slot: usize,
 ) -> Result<()> {
-    let runs = if G::CHUNKS_LEAD { unit.chunks } else { 1 };
+    let runs = if G::TILING.chunks_lead { unit.chunks } else { 1 };
     let tiles = (0, 0, runs, unit.tile_words() / runs);
     let factors = (unit.tile_words(), layout.tile_words(), 1, unit.words() - unit.tile_words());
     [tiles, factors].into_iter().filter(|&(.., words)| words > 0).try_for_each(|(source, target, runs, words)| {
@@ -125,4 +137,44 @@ fn scatter<G: Gpu>(
         let grid = Grid { parts: words.div_ceil(QUAD_WORDS * THREADS), rows: runs, threads: THREADS, shared_bytes: 0 };
         stream.launch(&gpu.portable().scatter_runs, grid, args)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::gpu::cases::FOUR_BITS;
+    use crate::checkpoint::{Float, Minifloat, OnDisk, RandomWeights, Shape};
+    use crate::program::{MatrixSpec, Part};
+
+    fn in_order(_: Format, codes: &[&[u8]], tile: &mut [u32]) {
+        let codes = codes.concat();
+        bytemuck::cast_slice_mut(tile)[..codes.len()].copy_from_slice(&codes);
+    }
+
+    #[test]
+    fn a_unit_packed_in_bands_is_as_if_packed_whole() {
+        let (count, each) = (3, Shape { outputs: 7 * STRIP, inputs: 4096 + 64 });
+        let formats = [FOUR_BITS, Format::Dense(Float::Bf16)].into_iter().chain(Minifloat::ALL.map(Format::Minifloat));
+        for format in formats {
+            for (product, names) in [(Product::Whole, &["downs"][..]), (Product::Gated, &["gates", "ups"])] {
+                let parts = names.iter().map(|&name| Part::new(name, Shape { outputs: count * each.outputs, ..each }));
+                let weights = OnDisk { source: Arc::new(RandomWeights { format }), tables: false, expert_pool: None };
+                let held = Held { experts: 2, count, stacked: names.len() };
+                let Roster { units, .. } =
+                    Roster::new(&weights, &MatrixSpec::new(parts.collect()), held, true).unwrap();
+                let layout =
+                    Layout::new(format, Shape { outputs: names.len() * each.outputs, ..each }, product).unwrap();
+                assert!(4 * layout.words() > BAND_BYTES, "{format} makes only one band");
+
+                let tiling = Tiling { chunks_lead: product == Product::Gated, finish: in_order };
+                let placed = [0, 2].map(|unit| Placed { unit, slot: 0 });
+                let [mut banded, mut whole] = [u32::MAX, 1].map(|word| vec![word; 2 * layout.words()]);
+                pack(tiling, &units, &placed, &layout, &mut banded).unwrap();
+                for (placed, words) in placed.iter().zip(whole.chunks_mut(layout.words())) {
+                    tiling.pack(&layout, &units.read(placed.unit).unwrap(), words);
+                }
+                assert!(banded == whole, "{format}, {product:?}");
+            }
+        }
+    }
 }

@@ -34,11 +34,11 @@ use super::Backend;
 use super::allowance::{Allowance, total_memory};
 use super::gpu::args::LANES;
 use super::gpu::{
-    self, Address, BraidedKernels, Breadth, Geometry, Gpu, GpuRunner, Grid, Launcher, Layout, Multiplication,
-    OpenError, Packed, PagedKernels, PortableKernels, RoutedMultiplication,
+    self, Address, BraidedKernels, Breadth, Geometry, Gpu, GpuRunner, Grid, Launcher, Multiplication, OpenError,
+    Packed, PagedKernels, PortableKernels, RoutedMultiplication, Tiling,
 };
 use super::ranks::Team;
-use crate::checkpoint::{Format, Matrix, Weights};
+use crate::checkpoint::{Format, Weights};
 use crate::program::{Capacity, KvType, Program, Runner, Summation};
 
 /// Goes up with any change to an order of summation or a rounding.
@@ -104,7 +104,7 @@ impl Gpu for Metal {
     type Stream = MetalStream;
 
     const ROUTED_ROWS: [usize; 2] = shaders::ROUTED_ROWS;
-    const CHUNKS_LEAD: bool = false;
+    const TILING: Tiling = pack::TILING;
 
     fn stream(&self) -> Result<MetalStream> {
         Ok(MetalStream::new(self.driver.clone(), self.warmth.clone()))
@@ -139,10 +139,6 @@ impl Gpu for Metal {
             threads: ATTEND_WARPS * LANES,
             shared_bytes: 0,
         }
-    }
-
-    fn pack(layout: &Layout, parts: &[Matrix], words: &mut [u32]) {
-        pack::pack(layout, parts, words);
     }
 
     fn embed(launcher: &Launcher<Self>, table: &Packed<MetalStream>, stream: Address, width: usize) -> Result<()> {

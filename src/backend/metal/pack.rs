@@ -1,22 +1,19 @@
 //! Weights in the order that the matmul reads them, which kernels/metal/formats.metal describes.
 
 use crate::backend::gpu::args::{CHUNK, LANES};
-use crate::backend::gpu::{Layout, RUN_INPUTS, place_scales};
-use crate::checkpoint::Matrix;
+use crate::backend::gpu::{RUN_INPUTS, Tiling, code_bits};
+use crate::checkpoint::Format;
 
 const RUNS: usize = CHUNK / RUN_INPUTS;
 
-/// Fills `words` with `parts`, stacked by output.
-pub fn pack(layout: &Layout, parts: &[Matrix], words: &mut [u32]) {
-    let strip_of = |tile: usize| tile / layout.chunks;
-    layout.fill(parts, words, strip_of, |part, row, chunk, output, tile| {
-        let run_bytes = part.row(row).len() / (part.shape.inputs / RUN_INPUTS);
-        for (quarter, run) in part.row(row).chunks_exact(run_bytes).skip(chunk * RUNS).take(RUNS).enumerate() {
-            let places = tile[(output / 4 * RUNS + quarter) * 4 + output % 4..].iter_mut().step_by(4 * LANES);
-            place_run(run, places);
+pub const TILING: Tiling = Tiling { chunks_lead: false, finish };
+
+fn finish(format: Format, codes: &[&[u8]], tile: &mut [u32]) {
+    for (output, codes) in codes.iter().enumerate() {
+        for (quarter, run) in codes.chunks_exact(RUN_INPUTS * code_bits(format) / 8).enumerate() {
+            place_run(run, tile[(output / 4 * RUNS + quarter) * 4 + output % 4..].iter_mut().step_by(4 * LANES));
         }
-        place_scales(part, row, chunk, output, tile, [1.0; 2]);
-    });
+    }
 }
 
 /// The two halves of a run go side by side, 16 bits at a time, or an f32 weight at a time.
@@ -34,9 +31,10 @@ fn place_run<'a>(run: &[u8], places: impl Iterator<Item = &'a mut u32>) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::backend::gpu::Layout;
     use crate::backend::gpu::args::STRIP;
     use crate::backend::gpu::cases::{check_packing, factor};
-    use crate::checkpoint::{Float, Format};
+    use crate::checkpoint::Float;
 
     /// One weight, found as formats.metal describes it.
     fn unpack(layout: &Layout, packed: &[u32], output: usize, input: usize) -> f32 {
@@ -66,6 +64,6 @@ mod tests {
 
     #[test]
     fn packed_weights_unpack_to_their_values_and_padding_to_zero() {
-        check_packing(pack, unpack, 0.0);
+        check_packing(TILING, unpack, 0.0);
     }
 }

@@ -3,11 +3,14 @@
 #[cfg(test)]
 mod tests;
 
+use std::array::from_fn;
+
+use bytemuck::{cast, cast_slice_mut};
 use half::bf16;
 
 use crate::backend::gpu::args::{CHUNK, LANES, STRIP};
-use crate::backend::gpu::{Layout, place_scales};
-use crate::checkpoint::{Codebook, Float, Format, Matrix, Minifloat, Scaling, Trellis};
+use crate::backend::gpu::{Tiling, code_bits};
+use crate::checkpoint::{Codebook, Float, Format, Minifloat, Trellis};
 
 /// The inputs of a block, and of one lane's run in it.
 const BLOCK: usize = 32;
@@ -58,52 +61,70 @@ impl Unpacker {
     }
 }
 
-/// Fills `words` with `parts`, stacked by output.
-pub fn pack(layout: &Layout, parts: &[Matrix], words: &mut [u32]) {
-    // The kernel takes codes for subnormal numbers. It applies these units itself to the other types of scale.
-    let has_bf16_scales = matches!(layout.format, Format::Affine { scales: Float::Bf16, .. });
-    let units = if has_bf16_scales { [2f32.powi(101), 2f32.powi(-32)] } else { [1.0; 2] };
-    let strip_of = |tile: usize| tile % layout.strips;
-    layout.fill(parts, words, strip_of, |part, row, chunk, output, tile| {
-        place_codes(layout.format, part.row(row), chunk, output, tile);
-        place_scales(part, row, chunk, output, tile, units);
-        match layout.format {
-            Format::Minifloat(mini) if mini.bits() == 4 => count_steps(mini.scaling(), output, tile),
-            Format::Minifloat(Minifloat::BlockFp8) => {
-                let scale = &mut tile[STRIP * CHUNK / 4 + output];
-                *scale = bytemuck::cast(split(f32::from_bits(*scale) * 2f32.powi(88)));
-            }
-            _ => {}
-        }
-    });
-}
+pub const TILING: Tiling = Tiling { chunks_lead: true, finish };
 
-fn place_codes(format: Format, row: &[u8], chunk: usize, output: usize, tile: &mut [u32]) {
+fn finish(format: Format, codes: &[&[u8]], tile: &mut [u32]) {
+    let (tile, scales) = tile.split_at_mut(STRIP * CHUNK * code_bits(format) / 32);
+    place_codes(format, codes, tile);
     match format {
-        Format::Dense(Float::F32) => place_runs(row, chunk, output, tile, two_terms),
-        Format::Dense(_) => place_runs::<4>(row, chunk, output, tile, |words| words),
-        Format::Affine { bits: 2, .. } => place_planes::<2, 2>(row, chunk, output, tile),
-        Format::Affine { bits: 3, .. } => place_planes::<3, 2>(row, chunk, output, tile),
-        Format::Affine { bits: 4, .. } => place_runs(row, chunk, output, tile, |[word]| [pair_nibbles(word)]),
-        Format::Minifloat(Minifloat::Mxfp4 | Minifloat::Nvfp4) => {
-            place_runs(row, chunk, output, tile, |[word]| [spread_e2m1(pair_nibbles(word))]);
+        // The kernel takes codes for subnormal numbers. It applies these units itself to the other types of scale.
+        Format::Affine { scales: Float::Bf16, .. } => {
+            for [scale, bias] in cast_slice_mut::<_, [bf16; 2]>(scales) {
+                *scale = bf16::from_f32(scale.to_f32() * 2f32.powi(101));
+                *bias = bf16::from_f32(bias.to_f32() * 2f32.powi(-32));
+            }
         }
-        Format::Affine { bits: 5, .. } => place_planes::<5, 4>(row, chunk, output, tile),
-        Format::Affine { bits: 6, .. } => place_planes::<6, 4>(row, chunk, output, tile),
-        Format::Affine { .. } | Format::Minifloat(_) => {
-            place_runs::<2>(row, chunk, output, tile, |words| words.map(pair_bytes))
+        // That one and all above it become infinite.
+        Format::Minifloat(Minifloat::Mxfp4) => {
+            cast_slice_mut::<_, u8>(scales).iter_mut().for_each(|code| *code = (*code).min(127 + 34));
         }
-        Format::Trellis(_) => unreachable!("every GPU places its rings alike"),
+        Format::Minifloat(Minifloat::Nvfp4) => count_steps(tile, cast_slice_mut(scales)),
+        Format::Minifloat(Minifloat::BlockFp8) => {
+            scales.iter_mut().for_each(|scale| *scale = cast(split(f32::from_bits(*scale) * 2f32.powi(88))));
+        }
+        _ => {}
     }
 }
 
+fn place_codes(format: Format, codes: &[&[u8]], tile: &mut [u32]) {
+    let mut each = |place: fn(&[u8], usize, &mut [u32])| {
+        codes.iter().enumerate().for_each(|(output, codes)| place(codes, output, tile));
+    };
+    match (format, code_bits(format)) {
+        (_, 2) => each(place_planes::<2, 2>),
+        (_, 3) => each(place_planes::<3, 2>),
+        (Format::Affine { .. }, 4) => place_nibbles(codes, tile, pair_nibbles),
+        (_, 4) => place_nibbles(codes, tile, |word| spread_e2m1(pair_nibbles(word))),
+        (_, 5) => each(place_planes::<5, 4>),
+        (_, 6) => each(place_planes::<6, 4>),
+        (_, 8) => each(|codes, output, tile| place_runs::<2>(codes, output, tile, |words| words.map(pair_bytes))),
+        (_, 16) => each(|codes, output, tile| place_runs::<4>(codes, output, tile, |words| words)),
+        _ => each(|codes, output, tile| place_runs(codes, output, tile, two_terms)),
+    }
+}
+
+/// As `place_runs` would for every output, in steps that vectorise: a pool of experts waits for this at each miss.
+fn place_nibbles(codes: &[&[u8]], tile: &mut [u32], arrange: impl Fn(u32) -> u32) {
+    let places: &mut [[u8; BLOCK / 2]] = cast_slice_mut(tile);
+    for (output, codes) in codes.iter().enumerate() {
+        for (block, pairs) in codes.as_chunks().0.iter().enumerate() {
+            places[block * STRIP + output] = *pairs;
+        }
+    }
+    // A run has one byte from each word of its block, and four outputs' runs lie side by side.
+    for four in tile.as_chunks_mut::<16>().0 {
+        let runs: [[u8; 16]; 4] = from_fn(|run| from_fn(|word| four[word].to_le_bytes()[run]));
+        *four = cast(runs);
+    }
+    tile.iter_mut().for_each(|word| *word = arrange(*word));
+}
+
 /// Adds one output's codes in a chunk to their lanes' planes, the first of which takes the `LOW` bits.
-fn place_planes<const BITS: usize, const LOW: usize>(row: &[u8], chunk: usize, output: usize, tile: &mut [u32]) {
+fn place_planes<const BITS: usize, const LOW: usize>(codes: &[u8], output: usize, tile: &mut [u32]) {
     // Eight codes take `BITS` bytes, and each of a block's runs has one pair of them.
-    let blocks = row.as_chunks::<BITS>().0.as_chunks::<4>().0;
+    let blocks = codes.as_chunks::<BITS>().0.as_chunks::<4>().0;
     let nibbles = if LOW == 2 { [0, 1, 2, 3] } else { [0, 2, 1, 3] };
-    for (eights, block) in blocks[chunk * CHUNK / BLOCK..].iter().take(CHUNK / BLOCK).zip(tile.chunks_mut(BITS * LANES))
-    {
+    for (eights, block) in blocks.iter().zip(tile.chunks_mut(BITS * LANES)) {
         let eights = eights.map(|bytes| bytes.iter().rev().fold(0, |all, &byte| all << 8 | u64::from(byte)));
         for run in 0..BLOCK / RUN {
             let lane = output / 4 * 4 + run;
@@ -121,19 +142,18 @@ fn place_planes<const BITS: usize, const LOW: usize>(row: &[u8], chunk: usize, o
 
 /// Moves one output's runs in a chunk to their lanes, each rewritten by `arrange`.
 fn place_runs<const WORDS: usize>(
-    row: &[u8],
-    chunk: usize,
+    codes: &[u8],
     output: usize,
     tile: &mut [u32],
     arrange: impl Fn([u32; WORDS]) -> [u32; WORDS],
 ) {
     // A pair of weights takes as many bytes as a run takes words.
-    let blocks = row.as_chunks::<WORDS>().0.as_chunks::<{ BLOCK / 2 }>().0;
-    for (block, pairs) in blocks[chunk * CHUNK / BLOCK..].iter().take(CHUNK / BLOCK).enumerate() {
+    let blocks = codes.as_chunks::<WORDS>().0.as_chunks::<{ BLOCK / 2 }>().0;
+    for (block, pairs) in blocks.iter().enumerate() {
         for run in 0..BLOCK / RUN {
             let own = [0, 4, 8, 12].map(|first| pairs[first + run]);
             let bytes = own.as_flattened().as_chunks::<4>().0;
-            let words = arrange(std::array::from_fn(|word| u32::from_le_bytes(bytes[word])));
+            let words = arrange(from_fn(|word| u32::from_le_bytes(bytes[word])));
             for (index, word) in words.into_iter().enumerate() {
                 tile[word_place(WORDS, block, output, run, index)] = word;
             }
@@ -154,22 +174,19 @@ fn spread_e2m1(pairs: u32) -> u32 {
     direct.sum::<u32>() | bits(3, 1) << 14 | bits(3, 6) << 9 | bits(3, 8) << 10
 }
 
-/// Rewrites one output's scales in a tile of E2M1 codes, as steps above the least. None of them is then zero.
-fn count_steps(scaling: Scaling, output: usize, tile: &mut [u32]) {
-    let (codes, scales) = tile.split_at_mut(STRIP * CHUNK / 8);
-    let scales: &mut [u8] = bytemuck::cast_slice_mut(scales);
-    for (group, scale) in scales[output..].iter_mut().step_by(STRIP).enumerate() {
-        *scale = match (scaling, *scale) {
-            // That one and all above it become infinite.
-            (Scaling::E8m0, code) => code.min(127 + 34),
-            (_, 0) => {
+/// Rewrites a tile's NVFP4 scales as steps above the least. None of them is then zero.
+fn count_steps(codes: &mut [u32], scales: &mut [u8]) {
+    for (index, scale) in scales.iter_mut().enumerate() {
+        *scale = match *scale {
+            0 => {
+                let (group, output) = (index / STRIP, index % STRIP);
                 let early = spread_e2m1(0x00ff_00ff);
                 let kept = if group % 2 == 0 { !early } else { early };
                 (0..BLOCK / RUN).for_each(|run| codes[word_place(1, group / 2, output, run, 0)] &= kept);
                 0
             }
-            (_, code @ 1..8) => [0, 8, 12, 16, 18, 20, 22][usize::from(code) - 1],
-            (_, code) => code + 16,
+            code @ 1..8 => [0, 8, 12, 16, 18, 20, 22][usize::from(code) - 1],
+            code => code + 16,
         };
     }
 }
@@ -199,5 +216,5 @@ fn split(value: f32) -> [bf16; 2] {
 /// Eight f32 weights as their first terms, then their second ones.
 fn two_terms(run: [u32; RUN]) -> [u32; RUN] {
     let terms = run.map(|bits| split(f32::from_bits(bits)));
-    bytemuck::cast([terms.map(|[high, _]| high), terms.map(|[_, low]| low)])
+    cast([terms.map(|[high, _]| high), terms.map(|[_, low]| low)])
 }

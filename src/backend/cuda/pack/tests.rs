@@ -1,6 +1,7 @@
 //! Packed weights, read back as the kernels read them.
 
 use super::*;
+use crate::backend::gpu::Layout;
 use crate::backend::gpu::cases::{check_packing, factor};
 
 /// One weight, found and unpacked as the kernels do it.
@@ -63,5 +64,5 @@ fn unpack(layout: &Layout, packed: &[u32], output: usize, input: usize) -> f32 {
 #[test]
 fn packed_weights_unpack_to_their_values_and_padding_to_zero() {
     // An f32 weight or scale keeps 16 significant bits.
-    check_packing(pack, unpack, 1.0 / 65536.0);
+    check_packing(TILING, unpack, 1.0 / 65536.0);
 }

@@ -5,7 +5,7 @@ pub mod draws;
 use anyhow::Result;
 
 use super::args::FINE_SLICES;
-use super::{Layout, Product};
+use super::{Layout, Product, Tiling};
 use crate::backend::Backend;
 use crate::backend::check::Probe;
 use crate::checkpoint::{AFFINE_BITS, Float, Format, Matrix, Minifloat, RandomWeights, Shape, Weights};
@@ -78,16 +78,12 @@ pub fn factor(layout: &Layout, packed: &[u32], output: usize) -> f64 {
     f32::from_bits(packed[layout.tile_words() + output]).into()
 }
 
-/// In every format, `unpack` finds each output and input where `pack` put it, and zeros in the padding. A weight that
+/// In every format, `unpack` finds each output and input where `tiling` put it, and zeros in the padding. A weight that
 /// is an f32 or has one for its block's scale may be off by `f32_error` of itself.
-pub fn check_packing(
-    pack: fn(&Layout, &[Matrix], &mut [u32]),
-    unpack: fn(&Layout, &[u32], usize, usize) -> f32,
-    f32_error: f32,
-) {
+pub fn check_packing(tiling: Tiling, unpack: fn(&Layout, &[u32], usize, usize) -> f32, f32_error: f32) {
     let packed = |layout: &Layout, parts: &[Matrix]| {
         let mut words = vec![u32::MAX; layout.words()];
-        pack(layout, parts, &mut words);
+        tiling.pack(layout, parts, &mut words);
         words
     };
     for format in every_format() {
