@@ -1,8 +1,10 @@
-"""What soak.py and latencies.py share: requests to one server, and text for their prompts."""
+"""What the benchmarks of one server share: starting it, requests to it, and text for their prompts."""
 
 import json
 import os
 import random
+import shlex
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http.client import HTTPConnection, HTTPResponse
@@ -17,6 +19,24 @@ SENTENCE = "the a ship leaves at dawn and tide turns when wind drops so crew wai
 
 def prose(dice: random.Random, words: int) -> str:
     return " ".join(dice.choices(SENTENCE.split(), k=words))
+
+
+@contextmanager
+def serving(command: str) -> Iterator[dict[str, str]]:
+    """Gives the lines that the server prints as it starts, by their first words."""
+    with subprocess.Popen(shlex.split(command), stdout=subprocess.PIPE, text=True) as server:
+        try:
+            summary: dict[str, str] = {}
+            for line in server.stdout or []:
+                name, _, text = line.partition(" ")
+                summary[name] = text.strip()
+                if name == "url":
+                    break
+            else:
+                raise RuntimeError("the server did not start")
+            yield summary
+        finally:
+            server.terminate()
 
 
 class Client:

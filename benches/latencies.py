@@ -9,16 +9,14 @@ The system may still have the saved files in memory then. The exit status says w
 import argparse
 import itertools
 import random
-import shlex
 import statistics
-import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 
-from client import CHAT, Client, Json, events, prose
+from client import CHAT, Client, Json, events, prose, serving
 
 FOLLOW_UP_TOKENS = 100
 BACKGROUND_REQUESTS = 4
@@ -85,20 +83,6 @@ def has_text(event: Json) -> bool:
     return any(choice["delta"].get(part) for choice in event["choices"] for part in ("content", "reasoning_content"))
 
 
-@contextmanager
-def serving(command: str | None) -> Iterator[None]:
-    if command is None:
-        yield
-        return
-    with subprocess.Popen(shlex.split(command), stdout=subprocess.PIPE, text=True) as server:
-        try:
-            if not any(line.startswith("url ") for line in server.stdout or []):
-                raise RuntimeError("the server did not start")
-            yield
-        finally:
-            server.terminate()
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("url")
@@ -114,7 +98,7 @@ def main() -> int:
         met.append(median < target)
         print(f"{name:40}{median:7.0f} ms (worst {max(runs):.0f}, target {target})", flush=True)
 
-    with serving(args.serve):
+    with serving(args.serve) if args.serve else nullcontext():
         bench = Bench(Client(args.url))
         report("first token behind background replies", lambda: bench.behind_background(FOLLOW_UP_TOKENS, True))
         report("first token behind background prompts", lambda: bench.behind_background(args.tokens // 4, False))

@@ -4,7 +4,8 @@
 # usage: tests/gpu.sh CHECKPOINTS [PART...]
 #
 # CHECKPOINTS holds the published configs and tensor lists. The parts are kernels, wide, verify and serve; the default is
-# all. A machine without Rust can be given builds: TENSORFOLD is the binary, and TENSORFOLD_TESTS the library's tests.
+# all. One of the `families` below is its share of verify. A machine without Rust can be given builds: TENSORFOLD is the
+# binary, and TENSORFOLD_TESTS the library's tests.
 set -uo pipefail
 lists=$(realpath "${1:?usage: tests/gpu.sh CHECKPOINTS [PART...]}")
 cd "$(dirname "$0")/.." || exit
@@ -65,26 +66,46 @@ side_head() {
         mv "$drafter/model.safetensors" "$model/mtp-4bit.safetensors"
 }
 
-verify() {
-    check full_size bonsai ternary-bonsai-2-27b-mlx-2bit/tensors.tsv "$model"
-    check audit_with 27b-dflash2 qwen3.8-27b-dflash2/tensors.tsv
-    check full_size nemotron nemotron-3.5-lightning-30b-a3b/tensors.mlx-4bit.tsv "$model"
-    check audit MTP
-    check full_size qwen3.6 qwen3.6-35b-a3b-mlx-4bit/tensors.tsv "$model"
-    check side_head
-    check audit MTP
-    check full_size gemma gemma-4-26b-a4b/tensors.mlx-4bit.tsv "$model"
-    check audit_with gemma-assistant gemma-4-26b-a4b-assistant/tensors.hf.tsv
-    check audit_with gemma-dflash gemma-4-26b-a4b-dflash/tensors.hf.tsv
-    check full_size flash-next qwen3.8-flash-next-mlx-6bit-mtp/tensors-4bit.tsv "$model" --layers 8
-    check audit MTP
-    check full_size glm glm-5.3-flash/tensors.mlx-4bit.tsv "$model" --layers 7
-    check audit MTP
-    check audit_with glm-dflash2 glm-5.3-flash-dflash2/tensors.hf.tsv
-    check full_size deepseek deepseek-v4-flash/tensors.mlx-4bit.tsv "$model" --layers 6
-    check audit_with deepseek-mtp deepseek-v4-flash/tensors.mtp-mlx.tsv
-    check audit_with deepseek-dspark deepseek-v4-flash/tensors.dspark-mlx.tsv
+families=(bonsai nemotron qwen3.6 gemma flash-next glm deepseek)
+
+family() {
+    case $1 in
+    bonsai)
+        check full_size bonsai ternary-bonsai-2-27b-mlx-2bit/tensors.tsv "$model"
+        check audit_with 27b-dflash2 qwen3.8-27b-dflash2/tensors.tsv
+        ;;
+    nemotron)
+        check full_size nemotron nemotron-3.5-lightning-30b-a3b/tensors.mlx-4bit.tsv "$model"
+        check audit MTP
+        ;;
+    qwen3.6)
+        check full_size qwen3.6 qwen3.6-35b-a3b-mlx-4bit/tensors.tsv "$model"
+        check side_head
+        check audit MTP
+        ;;
+    gemma)
+        check full_size gemma gemma-4-26b-a4b/tensors.mlx-4bit.tsv "$model"
+        check audit_with gemma-assistant gemma-4-26b-a4b-assistant/tensors.hf.tsv
+        check audit_with gemma-dflash gemma-4-26b-a4b-dflash/tensors.hf.tsv
+        ;;
+    flash-next)
+        check full_size flash-next qwen3.8-flash-next-mlx-6bit-mtp/tensors-4bit.tsv "$model" --layers 8
+        check audit MTP
+        ;;
+    glm)
+        check full_size glm glm-5.3-flash/tensors.mlx-4bit.tsv "$model" --layers 7
+        check audit MTP
+        check audit_with glm-dflash2 glm-5.3-flash-dflash2/tensors.hf.tsv
+        ;;
+    deepseek)
+        check full_size deepseek deepseek-v4-flash/tensors.mlx-4bit.tsv "$model" --layers 6
+        check audit_with deepseek-mtp deepseek-v4-flash/tensors.mtp-mlx.tsv
+        check audit_with deepseek-dspark deepseek-v4-flash/tensors.dspark-mlx.tsv
+        ;;
+    esac
 }
+
+verify() { for name in "${families[@]}"; do family "$name"; done; }
 
 # The server's flags. The budget is small, so that requests pause and prefixes are evicted.
 soak() {
@@ -113,7 +134,10 @@ serve() {
 for part in "${@:2}"; do
     case $part in
     kernels | wide | verify | serve) "$part" ;;
-    *) echo "no such part: $part" >&2 && exit 2 ;;
+    *)
+        [[ " ${families[*]} " == *" $part "* ]] || { echo "no such part: $part" >&2 && exit 2; }
+        family "$part"
+        ;;
     esac
 done
 exit $((failures > 0))
