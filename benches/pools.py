@@ -3,7 +3,8 @@
     python3 benches/pools.py target/release/tensorfold MODEL 28 "16 --ssd-experts 9.6" "8 --ssd-experts 1.9"
 
 Each case is a budget in GiB, and any flags. Nothing else may use the card. The exit status says whether every case gave
-the first one's replies, within its budget.
+the first one's replies, within its budget. Check replies without `full_size.py --uniform-routing`, under which the layers
+barely change them.
 """
 
 import argparse
@@ -57,13 +58,14 @@ def main() -> int:
     for case in args.cases:
         budget, _, flags = case.partition(" ")
         os.environ["TENSORFOLD_CUDA_MEMORY_LIMIT_GB"] = budget
+        started = time.perf_counter()
         with serving(f"{serve} --snapshot-dir none {flags}") as summary:
+            loading = time.perf_counter() - started
             both, peak = with_peak(partial(replies, Client(summary["url"])))
         shas, timed = tuple(reply["tensorfold"]["token_sha"] for reply in both), both[-1]["tensorfold"]
         hashes.add(shas)
         fits &= peak <= float(budget)
-        tokens = both[-1]["usage"]["prompt_tokens"]
-        rates = f"reply {timed['tokens_per_second']:.1f} tok/s, prompt of {tokens} in {timed['prefill_s']:.2f} s"
+        rates = f"start {loading:.1f} s, reply {timed['tokens_per_second']:.1f} tok/s"
         print(f"{case}: {rates}, {peak:.1f} GiB, {' '.join(shas)}; {summary.get('disk', 'all resident')}", flush=True)
     return int(len(hashes) > 1 or not fits)
 

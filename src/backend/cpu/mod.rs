@@ -51,7 +51,7 @@ pub struct Cpu {
 impl Cpu {
     /// With the fastest instruction set that the processor has.
     pub fn new(threads: usize, precision: Precision) -> Result<Self> {
-        Self::with_isa(Isa::available().pop().unwrap_or(Isa::SCALAR), threads, precision)
+        Self::with_isa(Isa::fastest(), threads, precision)
     }
 
     pub fn with_isa(isa: Isa, threads: usize, precision: Precision) -> Result<Self> {

@@ -117,21 +117,36 @@ impl<'a> Scales<'a> {
     }
 
     fn place(&self, chunk: usize, places: &mut [u8]) {
-        match self.bytes {
-            0 => {}
-            1 => self.copy::<1>(chunk, places.as_chunks_mut().0),
-            2 => self.copy::<2>(chunk, places.as_chunks_mut().0),
-            _ => self.copy::<4>(chunk, places.as_chunks_mut().0),
+        let copy = match (self.bytes, self.groups) {
+            (0, _) => return,
+            (1, 4) => copy_scales::<1, 4>,
+            (1, 8) => copy_scales::<1, 8>,
+            (2, 1) => copy_scales::<2, 1>,
+            (2, 2) => copy_scales::<2, 2>,
+            (2, 4) => copy_scales::<2, 4>,
+            (4, 1) => copy_scales::<4, 1>,
+            (4, 2) => copy_scales::<4, 2>,
+            (4, 4) => copy_scales::<4, 4>,
+            other => unreachable!("no format has {other:?} bytes and groups of scales"),
+        };
+        for (kind, outputs) in self.kinds.iter().enumerate() {
+            copy(outputs, chunk, &mut places[kind * self.bytes..], self.kinds.len());
         }
     }
+}
 
-    fn copy<const BYTES: usize>(&self, chunk: usize, places: &mut [[u8; BYTES]]) {
-        for (kind, outputs) in self.kinds.iter().enumerate() {
-            for (output, own) in outputs.iter().enumerate() {
-                for (group, value) in own.as_chunks().0[chunk * self.groups..].iter().take(self.groups).enumerate() {
-                    places[(group * STRIP + output) * self.kinds.len() + kind] = *value;
-                }
-            }
+/// Puts each output's in a chunk `stride` places apart. The last chunk of a row may have fewer.
+fn copy_scales<const BYTES: usize, const GROUPS: usize>(
+    outputs: &[&[u8]],
+    chunk: usize,
+    places: &mut [u8],
+    stride: usize,
+) {
+    let places = places.as_chunks_mut::<BYTES>().0;
+    for (output, own) in outputs.iter().enumerate() {
+        let own = &own.as_chunks().0[chunk * GROUPS..];
+        for (group, value) in own.iter().take(GROUPS).enumerate() {
+            places[(group * STRIP + output) * stride] = *value;
         }
     }
 }

@@ -126,6 +126,10 @@ impl Isa {
         std::iter::once(Kind::Scalar).chain(vector).map(Self).collect()
     }
 
+    pub fn fastest() -> Self {
+        Self::available().pop().unwrap_or(Self::SCALAR)
+    }
+
     pub fn name(self) -> &'static str {
         match self.0 {
             Kind::Scalar => "scalar",

@@ -3,11 +3,12 @@
 #[cfg(test)]
 mod tests;
 
-use std::array::from_fn;
+use std::sync::LazyLock;
 
 use bytemuck::{cast, cast_slice_mut};
 use half::bf16;
 
+use crate::backend::cpu::Isa;
 use crate::backend::gpu::args::{CHUNK, LANES, STRIP};
 use crate::backend::gpu::{Tiling, code_bits};
 use crate::checkpoint::{Codebook, Float, Format, Minifloat, Trellis};
@@ -63,7 +64,17 @@ impl Unpacker {
 
 pub const TILING: Tiling = Tiling { chunks_lead: true, finish };
 
+/// With the host's widest vectors, since a pool of experts waits for this at each miss.
 fn finish(format: Format, codes: &[&[u8]], tile: &mut [u32]) {
+    static ISA: LazyLock<Isa> = LazyLock::new(Isa::fastest);
+    ISA.compile(
+        #[inline(always)]
+        || arrange_tile(format, codes, tile),
+    );
+}
+
+#[inline(always)]
+fn arrange_tile(format: Format, codes: &[&[u8]], tile: &mut [u32]) {
     let (tile, scales) = tile.split_at_mut(STRIP * CHUNK * code_bits(format) / 32);
     place_codes(format, codes, tile);
     match format {
@@ -76,7 +87,9 @@ fn finish(format: Format, codes: &[&[u8]], tile: &mut [u32]) {
         }
         // That one and all above it become infinite.
         Format::Minifloat(Minifloat::Mxfp4) => {
-            cast_slice_mut::<_, u8>(scales).iter_mut().for_each(|code| *code = (*code).min(127 + 34));
+            for code in cast_slice_mut::<_, u8>(scales) {
+                *code = (*code).min(127 + 34);
+            }
         }
         Format::Minifloat(Minifloat::Nvfp4) => count_steps(tile, cast_slice_mut(scales)),
         Format::Minifloat(Minifloat::BlockFp8) => {
@@ -86,6 +99,7 @@ fn finish(format: Format, codes: &[&[u8]], tile: &mut [u32]) {
     }
 }
 
+#[inline(always)]
 fn place_codes(format: Format, codes: &[&[u8]], tile: &mut [u32]) {
     let mut each = |place: fn(&[u8], usize, &mut [u32])| {
         codes.iter().enumerate().for_each(|(output, codes)| place(codes, output, tile));
@@ -93,8 +107,7 @@ fn place_codes(format: Format, codes: &[&[u8]], tile: &mut [u32]) {
     match (format, code_bits(format)) {
         (_, 2) => each(place_planes::<2, 2>),
         (_, 3) => each(place_planes::<3, 2>),
-        (Format::Affine { .. }, 4) => place_nibbles(codes, tile, pair_nibbles),
-        (_, 4) => place_nibbles(codes, tile, |word| spread_e2m1(pair_nibbles(word))),
+        (_, 4) => place_nibbles(codes, tile, matches!(format, Format::Minifloat(_))),
         (_, 5) => each(place_planes::<5, 4>),
         (_, 6) => each(place_planes::<6, 4>),
         (_, 8) => each(|codes, output, tile| place_runs::<2>(codes, output, tile, |words| words.map(pair_bytes))),
@@ -103,8 +116,9 @@ fn place_codes(format: Format, codes: &[&[u8]], tile: &mut [u32]) {
     }
 }
 
-/// As `place_runs` would for every output, in steps that vectorise: a pool of experts waits for this at each miss.
-fn place_nibbles(codes: &[&[u8]], tile: &mut [u32], arrange: impl Fn(u32) -> u32) {
+/// As `place_runs` would for every output, in steps that vectorise.
+#[inline(always)]
+fn place_nibbles(codes: &[&[u8]], tile: &mut [u32], are_e2m1: bool) {
     let places: &mut [[u8; BLOCK / 2]] = cast_slice_mut(tile);
     for (output, codes) in codes.iter().enumerate() {
         for (block, pairs) in codes.as_chunks().0.iter().enumerate() {
@@ -113,10 +127,17 @@ fn place_nibbles(codes: &[&[u8]], tile: &mut [u32], arrange: impl Fn(u32) -> u32
     }
     // A run has one byte from each word of its block, and four outputs' runs lie side by side.
     for four in tile.as_chunks_mut::<16>().0 {
-        let runs: [[u8; 16]; 4] = from_fn(|run| from_fn(|word| four[word].to_le_bytes()[run]));
+        let mut runs = [[0; 16]; BLOCK / RUN];
+        for (run, bytes) in runs.iter_mut().enumerate() {
+            for (byte, word) in bytes.iter_mut().zip(*four) {
+                *byte = (word >> (8 * run)) as u8;
+            }
+        }
         *four = cast(runs);
     }
-    tile.iter_mut().for_each(|word| *word = arrange(*word));
+    for word in tile {
+        *word = if are_e2m1 { spread_e2m1(pair_nibbles(*word)) } else { pair_nibbles(*word) };
+    }
 }
 
 /// Adds one output's codes in a chunk to their lanes' planes, the first of which takes the `LOW` bits.
@@ -153,7 +174,7 @@ fn place_runs<const WORDS: usize>(
         for run in 0..BLOCK / RUN {
             let own = [0, 4, 8, 12].map(|first| pairs[first + run]);
             let bytes = own.as_flattened().as_chunks::<4>().0;
-            let words = arrange(from_fn(|word| u32::from_le_bytes(bytes[word])));
+            let words = arrange(std::array::from_fn(|word| u32::from_le_bytes(bytes[word])));
             for (index, word) in words.into_iter().enumerate() {
                 tile[word_place(WORDS, block, output, run, index)] = word;
             }
@@ -168,10 +189,11 @@ fn word_place(words: usize, block: usize, output: usize, run: usize, word: usize
 }
 
 /// From four pairs of E2M1 codes, a nibble after another, to the bits that kernels/cuda/formats.cuh gives each.
+#[inline(always)]
 fn spread_e2m1(pairs: u32) -> u32 {
     let bits = |pair: u32, mask: u32| pairs >> (4 * pair) & (mask * 0x0001_0001);
-    let direct = (0..3).map(|pair| (bits(pair, 7) | bits(pair, 8) << 6) << (6 - 3 * pair));
-    direct.sum::<u32>() | bits(3, 1) << 14 | bits(3, 6) << 9 | bits(3, 8) << 10
+    let direct = |pair: u32| (bits(pair, 7) | bits(pair, 8) << 6) << (6 - 3 * pair);
+    direct(0) | direct(1) | direct(2) | bits(3, 1) << 14 | bits(3, 6) << 9 | bits(3, 8) << 10
 }
 
 /// Rewrites a tile's NVFP4 scales as steps above the least. None of them is then zero.
