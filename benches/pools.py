@@ -53,6 +53,8 @@ def main() -> int:
         parser.add_argument(name)
     parser.add_argument("cases", nargs="+", metavar="CASE")
     args = parser.parse_args()
+    if "--ssd-experts" in args.cases[0] or len(args.cases) < 2:
+        parser.error("the first case must be resident, and others must follow it")
     serve = f"{shlex.join([args.binary, 'serve', args.model])} --backend cuda --port 0 --context 4096 --no-drafts"
     hashes, fits = set(), True
     for case in args.cases:
@@ -65,6 +67,8 @@ def main() -> int:
         shas, timed = tuple(reply["tensorfold"]["token_sha"] for reply in both), both[-1]["tensorfold"]
         hashes.add(shas)
         fits &= peak <= float(budget)
+        if "--ssd-experts" in flags and "experts" not in summary.get("disk", ""):
+            sys.exit(f"{case}: that pool holds every expert")
         rates = f"start {loading:.1f} s, reply {timed['tokens_per_second']:.1f} tok/s"
         print(f"{case}: {rates}, {peak:.1f} GiB, {' '.join(shas)}; {summary.get('disk', 'all resident')}", flush=True)
     return int(len(hashes) > 1 or not fits)

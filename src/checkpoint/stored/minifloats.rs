@@ -78,11 +78,13 @@ impl Stored {
                 own
             }
         };
-        let own = match factors {
-            Some(Factors { name, from_stored }) => self.finite(name, *from_stored)?,
-            None => vec![1.0],
+        let factors = match factors {
+            Some(Factors { name, from_stored }) => {
+                let sharing = shape.outputs / self.tensors[name].shape.iter().product::<usize>();
+                self.finite(name, outputs.map(|output| output / sharing), *from_stored)?
+            }
+            None => vec![1.0; outputs.len()],
         };
-        let factors: Vec<f64> = outputs.map(|output| own[output / (shape.outputs / own.len())]).collect();
         let shape = Shape { outputs: factors.len(), ..shape };
         Ok(Matrix {
             scales,
@@ -166,18 +168,18 @@ impl Stored {
 
     /// Each output gets a copy of its blocks' scales, so that outputs can be stacked and reordered.
     fn scales_by_output(&self, name: &str, inputs: usize, outputs: Range<usize>) -> Result<Vec<u8>> {
-        let (grid, across) = (self.finite(name, |scale| scale)?, inputs.div_ceil(Scaling::BLOCK));
-        let rows = outputs.flat_map(|output| &grid[output / Scaling::BLOCK * across..][..across]);
+        let (across, first) = (inputs.div_ceil(Scaling::BLOCK), outputs.start / Scaling::BLOCK);
+        let grid = self.finite(name, first * across..outputs.end.div_ceil(Scaling::BLOCK) * across, |scale| scale)?;
+        let rows = outputs.flat_map(|output| &grid[(output / Scaling::BLOCK - first) * across..][..across]);
         Ok(rows.flat_map(|&scale| (scale as f32).to_le_bytes()).collect())
     }
 
-    fn finite(&self, name: &str, convert: fn(f64) -> f64) -> Result<Vec<f64>> {
-        let count = self.tensors[name].shape.iter().product();
-        let stored = match self.tensors[name].dtype {
-            Dtype::F8_E8M0 => (0..count).map(|at| Scaling::E8m0.read(self.bytes(name), at)).collect(),
-            _ => self.vector(name, count)?,
-        };
-        let checked = stored.into_iter().map(|value| {
+    /// Only those at `places`, since a pool of experts reads a few outputs at a time.
+    fn finite(&self, name: &str, places: impl Iterator<Item = usize>, convert: fn(f64) -> f64) -> Result<Vec<f64>> {
+        let (tensor, bytes) = (&self.tensors[name], self.bytes(name));
+        let float = (tensor.dtype != Dtype::F8_E8M0).then(|| self.float(name, &tensor.shape)).transpose()?;
+        let checked = places.map(|at| {
+            let value = float.map_or_else(|| Scaling::E8m0.read(bytes, at), |float| float.read(bytes, at));
             let converted = convert(value.into());
             ensure!(value.is_finite() && (converted as f32).is_finite(), "{name} holds {value}, which is no scale");
             Ok(converted)
