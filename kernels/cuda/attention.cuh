@@ -22,25 +22,29 @@ struct Source {
     }
 };
 
+constexpr u32 WARP_QUERIES = 16;
+
+// One of a lane's two, where its warp has a span's from `first` on. Past the span's last, it repeats that.
+struct Query {
+    Row row;
+    // The row's index, and the head among all of the row's.
+    u32 index, head;
+    bool is_real;
+
+    METHOD Query(const AttendArgs& args, const Span& span, u32 key_head, u32 first, u32 r) {
+        const u32 within = first + 8 * r + threadIdx.x % LANES / 4;
+        const u32 number = span.first_query + min(within, span.queries - 1);
+        index = number / args.group, head = key_head * args.group + number % args.group;
+        row = rows_of(args.pass)[index], is_real = within < span.queries;
+    }
+};
+
 // A `Feed` takes a source and the start of a tile. `warm` brings the tile to the L2 cache, and `fetch` starts this
 // thread's copies of it. `finish` completes this thread's part of the `stage` of the tile that was fetched last.
 template <u32 DIM, class Feed> struct Attention : Tile<DIM> {
     using Tile<DIM>::KEYS;
 
-    // One of a lane's two. Past the span's last, it repeats that.
-    struct Query {
-        Row row;
-        // The row's index, and the head among all of the row's.
-        u32 index, head;
-        bool is_real;
-
-        METHOD Query(const AttendArgs& args, const Span& span, u32 key_head, u32 r) {
-            const u32 within = threadIdx.x / LANES % WARPGROUP * 16 + 8 * r + threadIdx.x % LANES / 4;
-            const u32 number = span.first_query + min(within, span.queries - 1);
-            index = number / args.group, head = key_head * args.group + number % args.group;
-            row = rows_of(args.pass)[index], is_real = within < span.queries;
-        }
-    };
+    INLINE u32 first_query() { return threadIdx.x / LANES % WARPGROUP * WARP_QUERIES; }
 
     INLINE void attend_span(const AttendArgs& args, const Span& planned, u32 head, bool first_task, u8* memory) {
         const u32* tables = section<u32>(args.pass, args.pass->tables_at);
@@ -49,7 +53,7 @@ template <u32 DIM, class Feed> struct Attention : Tile<DIM> {
         const u16* own[2];
         Sight sights[2];
         UNROLL for (u32 r = 0; r < 2; r++) {
-            const Query query(args, span, head, r);
+            const Query query(args, span, head, first_query(), r);
             own[r] = args.query + u64(query.index * heads + query.head) * DIM;
             sights[r] = sight_of(args, query.row);
             // A list may be empty.
@@ -78,7 +82,7 @@ template <u32 DIM, class Feed> struct Attention : Tile<DIM> {
             if (start + KEYS >= min(span.end, split_end(args, split_start))) {
                 UNROLL for (u32 r = 0; r < 2; r++) {
                     // It is found again, as the loop has no registers for it.
-                    const Query query(args, planned, head, r);
+                    const Query query(args, planned, head, first_query(), r);
                     const u64 partial = (query.row.first_partial + planned.partial) * heads + query.head;
                     const Closing closing{query.is_real && split_start < query.row.horizon, split_start == span.start,
                                           start + KEYS >= min(span.end, query.row.horizon)};

@@ -43,6 +43,14 @@ template <u32 DIM> struct Queries : Tile<DIM> {
         }
     }
 
+    // From 16 that lie in shared memory as a tile's keys do, at the first panel of this half.
+    METHOD explicit Queries(u32 panels) {
+        const u32 lane = threadIdx.x % LANES;
+        UNROLL for (u32 k = 0; k < COLUMNS / 16; k++) {
+            operands[k] = load_pieces(panels + Tile<DIM>::piece_offset(lane % 16, 2 * k + lane / 16));
+        }
+    }
+
     INLINE void exchange(u32& early, u32& late, u32 mask) {
         const bool is_late = threadIdx.x & mask;
         const u32 other = shuffle_xor(is_late ? early : late, mask);
@@ -71,14 +79,15 @@ struct Closing {
     bool is_wanted, is_first, is_last;
 };
 
-// A lane has two queries, `r`, and a quarter of their columns. Scores are not scaled until the split is closed.
-template <u32 DIM> struct Split : Tile<DIM> {
+// A lane has two queries, `r`, and a quarter of the warp's `MIXED` columns of values. Scores are not scaled until the
+// split ends.
+template <u32 DIM, u32 MIXED = Tile<DIM>::COLUMNS> struct Split : Tile<DIM> {
     using Tile<DIM>::KEYS, Tile<DIM>::COLUMNS, Tile<DIM>::PANEL_BYTES, Tile<DIM>::piece_offset;
     using Scores = float[KEYS / 8][4];
     // With heads of 64, ptxas 12.8 and 13.0 put the weights of `mix` in the registers that hold the queries.
-    static constexpr bool BY_WARPGROUP = HOPPER && DIM >= 128;
+    static constexpr bool BY_WARPGROUP = HOPPER && MIXED >= 128;
 
-    float sums[COLUMNS / 8][4] = {};
+    float sums[MIXED / 8][4] = {};
     Softmax softmax[2] = {{NO_SCORE, 0.0f}, {NO_SCORE, 0.0f}};
 
     INLINE void score(Scores& scores, const Queries<DIM>& queries, u32 keys) {
@@ -106,7 +115,7 @@ template <u32 DIM> struct Split : Tile<DIM> {
             const u64 first = descriptor(values, PANEL_BYTES, 8 * 128, true);
             pin(sums), open_products();
             UNROLL for (u32 k = 0; k < KEYS / 16; k++) {
-                UNROLL for (u32 n = 0; n < COLUMNS / 8; n += 16) {
+                UNROLL for (u32 n = 0; n < MIXED / 8; n += 16) {
                     wgmma<true>(sums + n, Groups<16>(), weights[k], first + (n / 8 * PANEL_BYTES + k * 2048) / 16);
                 }
             }
@@ -114,7 +123,7 @@ template <u32 DIM> struct Split : Tile<DIM> {
         } else {
             const u32 lane = threadIdx.x % LANES;
             UNROLL for (u32 k = 0; k < KEYS / 16; k++) {
-                UNROLL for (u32 n = 0; n < COLUMNS / 8; n += 2) {
+                UNROLL for (u32 n = 0; n < MIXED / 8; n += 2) {
                     const uint4 value = load_pieces<true>(values + piece_offset(16 * k + lane % 16, n + lane / 16));
                     mma(sums[n], weights[k], value.x, value.y);
                     mma(sums[n + 1], weights[k], value.z, value.w);
@@ -155,7 +164,10 @@ template <u32 DIM> struct Split : Tile<DIM> {
         score(scores, queries, keys);
         if constexpr (Tile<DIM>::HALVES > 1) add_halves(scores, (Quad*)(memory + 2 * Tile<DIM>::STAGE_BYTES));
         hide_unseen(scores, sights, start);
+        take_scores(scores, keys + (KEYS_ARE_VALUES ? 0 : Tile<DIM>::BYTES), scale);
+    }
 
+    METHOD void take_scores(const Scores& scores, u32 values, float scale) {
         const Decay decay(scale);
         u32 pairs[KEYS / 8][2];
         float shrinks[2];
@@ -175,23 +187,29 @@ template <u32 DIM> struct Split : Tile<DIM> {
             softmax[r] = {largest, mass};
         }
         if (__any_sync(~0u, shrinks[0] != 1.0f || shrinks[1] != 1.0f)) {
-            UNROLL for (u32 i = 0; i < COLUMNS / 2; i++) sums[i / 4][i % 4] *= shrinks[i % 4 / 2];
+            UNROLL for (u32 i = 0; i < MIXED / 2; i++) sums[i / 4][i % 4] *= shrinks[i % 4 / 2];
         }
 
         uint4 weights[KEYS / 16];
         UNROLL for (u32 k = 0; k < KEYS / 16; k++) {
             weights[k] = {pairs[2 * k][0], pairs[2 * k][1], pairs[2 * k + 1][0], pairs[2 * k + 1][1]};
         }
-        mix(weights, keys + (KEYS_ARE_VALUES ? 0 : Tile<DIM>::BYTES));
+        mix(weights, values);
+    }
+
+    // Of a query, over the whole split.
+    METHOD Softmax total(u32 r, float scale) const {
+        Softmax own{softmax[r].largest * scale, softmax[r].mass};
+        own.mass += shuffle_xor(own.mass, 1);
+        own.mass += shuffle_xor(own.mass, 2);
+        return own;
     }
 
     // Joins the split to a query's partial, where the same lanes left the span's earlier splits, and starts anew. Until
     // the last, a lane keeps its columns in fours, and each half keeps its own softmax.
     METHOD void close(u32 r, float* partial, float scale, Closing closing) {
         const u32 t = threadIdx.x % 4, half = Tile<DIM>::half();
-        Softmax own{softmax[r].largest * scale, softmax[r].mass};
-        own.mass += shuffle_xor(own.mass, 1);
-        own.mass += shuffle_xor(own.mass, 2);
+        Softmax own = total(r, scale);
         Softmax* stored = (Softmax*)(partial + DIM) + half;
         Quad* fours = (Quad*)(partial + half * COLUMNS) + t;
         if (closing.is_wanted && !closing.is_first) {

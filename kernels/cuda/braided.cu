@@ -19,6 +19,11 @@
 #include "../portable/streams.h"
 
 #include "../portable/ngrams.h"
+#include "../portable/pools.h"
 
 #include "attention.cuh"
 #include "copying.cuh"
+
+#if __CUDA_ARCH__ >= 900
+#include "abreast.cuh"
+#endif

@@ -1,4 +1,4 @@
-// Normalises and turns heads, whether they come from a buffer or are pooled from notes. One block a head.
+// Normalises and turns heads. One block a head.
 #pragma once
 
 #define HEAD_THREADS 1024u
@@ -20,7 +20,7 @@ struct Finish {
 struct HeadWork {
     // Each use has its own, so that one barrier serves it.
     float sums[2][HEAD_THREADS / LANES];
-    Quad pooled[WIDEST_KEY / 4], unturned[WIDEST_KEY / 4];
+    Quad unturned[WIDEST_KEY / 4];
 };
 
 INLINE float head_sum(float value, u32 dim, Place at, LOCAL float* warps) {
@@ -79,119 +79,44 @@ INLINE Quad finished(Quad x, ARGUMENT const Finish& how, Spot spot, Place at, LO
     return x;
 }
 
-struct PrepareArgs {
+// Its gains and turns are read once a pass, and so are never in a cache.
+INLINE void warm_finish(ARGUMENT const Finish& how, Spot spot, Place at) {
+    const u32 column = 8 * at.thread_id;
+    if (how.gain && column < how.dim) warm_line(how.gain + column);
+    if (how.bias && column < how.dim) warm_line(how.bias + column);
+    if (column < 2 * how.pairs) warm_line(how.turns.table + u64(spot.time) * 2 * how.pairs + column);
+}
+
+struct Preparation {
     DEVICE const Pass* pass;
-    DEVICE const u32* rows;
     Columns input, out;
     Finish finish;
+    u32 heads;
     // Whether the rows of `out` are slots, and whether attention reads those.
     u32 to_notes, are_keys;
 };
 
-// A block has a thread for each quad of its head, in whole warps.
+#define MOST_PREPARATIONS 6u
+
+// None reads or writes what another writes.
+struct PrepareArgs {
+    DEVICE const u32* rows;
+    Preparation each[MOST_PREPARATIONS];
+};
+
+// A block has at least a thread for each quad of its head, in whole warps.
 KERNEL_SHARING(prepare_heads, PrepareArgs, HEAD_THREADS, HeadWork) {
-    const u32 dim = args.finish.dim, column = at.part * dim + head_column(at, dim);
     if (at.row >= *args.rows) return;
-    const Row row = rows_of(args.pass)[at.row];
-    const Spot spot = spot_of(args.pass, row, row.position);
+    u32 index = 0, head = at.part;
+    for (; head >= args.each[index].heads; index++) head -= args.each[index].heads;
+    ARGUMENT const Preparation& own = args.each[index];
+    const u32 dim = own.finish.dim, column = head * dim + head_column(at, dim);
+    const Row row = rows_of(own.pass)[at.row];
+    const Spot spot = spot_of(own.pass, row, row.position);
+    if (head == 0) warm_finish(own.finish, spot, at);
     await_inputs();
-    Quad x = finished(read_columns(args.input, at.row, column), args.finish, spot, at, shared);
+    Quad x = finished(read_columns(own.input, at.row, column), own.finish, spot, at, shared);
     // Rows that must not see a key multiply it by zero, as their value.
-    UNROLL for (u32 i = 0; i < 4; i++) x.v[i] = args.are_keys && !(fabs(x.v[i]) < 3e38f) ? 0.0f : x.v[i];
-    if (4 * at.thread_id < dim) write_columns(args.out, args.to_notes ? row.address : at.row, column, x);
-}
-
-struct PoolArgs {
-    // For the stores of the two layers.
-    DEVICE const Pass *raw_pass, *pass;
-    Notes raw, pools;
-    // Null for a mean.
-    DEVICE const float* biases;
-    Finish finish;
-    u32 overlaps;
-};
-
-// So many lanes share the positions of a pool, for each quad of it.
-#define POOL_LANES 8u
-
-// One position's part in four channels of a pool.
-struct Member {
-    Quad values, scores;
-};
-
-INLINE Member member_of(ARGUMENT const PoolArgs& args, const THREAD Trail& raw, u32 pool, u32 position, u32 column) {
-    const u32 group = args.pools.group, address = raw.address(position), to_scores = args.raw.width / 2;
-    if (args.overlaps && position >= pool * group) column += args.pools.width;
-    Member member{widened(*note_at(args.raw, address, column)), Quad{}};
-    if (args.biases) {
-        const Quad bias = load_quad(args.biases + position % group * to_scores + column);
-        member.scores = widened(*note_at(args.raw, address, to_scores + column));
-        UNROLL for (u32 i = 0; i < 4; i++) member.scores.v[i] += bias.v[i];
-    }
-    return member;
-}
-
-#define ACROSS_MEMBERS(mask) UNROLL for (u32 mask = LANES / POOL_LANES; mask < LANES; mask *= 2)
-
-// Each channel's mean, under the softmax of its scores.
-INLINE Quad pooled(ARGUMENT const PoolArgs& args, u32 pool, u32 column, Place at) {
-    const Trail raw = trail_of(args.raw_pass, at.row);
-    const u32 group = args.pools.group, end = (pool + 1) * group;
-    const u32 first = (pool - min(pool, args.overlaps)) * group + at.lane() / (LANES / POOL_LANES);
-    Quad largest = {{NO_SCORE, NO_SCORE, NO_SCORE, NO_SCORE}}, masses = {}, sums = {};
-    for (u32 position = first; position < end; position += POOL_LANES) {
-        const Quad scores = member_of(args, raw, pool, position, column).scores;
-        UNROLL for (u32 i = 0; i < 4; i++) largest.v[i] = max(largest.v[i], scores.v[i]);
-    }
-    ACROSS_MEMBERS(mask) {
-        UNROLL for (u32 i = 0; i < 4; i++) largest.v[i] = max(largest.v[i], shuffle_xor(largest.v[i], mask));
-    }
-    for (u32 position = first; position < end; position += POOL_LANES) {
-        const Member member = member_of(args, raw, pool, position, column);
-        UNROLL for (u32 i = 0; i < 4; i++) {
-            const float mass = exact_exp(member.scores.v[i] - largest.v[i]);
-            masses.v[i] += mass, sums.v[i] = fma(mass, member.values.v[i], sums.v[i]);
-        }
-    }
-    UNROLL for (u32 i = 0; i < 4; i++) {
-        ACROSS_MEMBERS(mask) masses.v[i] += shuffle_xor(masses.v[i], mask), sums.v[i] += shuffle_xor(sums.v[i], mask);
-        sums.v[i] /= masses.v[i];
-    }
-    return sums;
-}
-
-// Earlier passes wrote most of a pool's members, which would each be waited for in turn.
-INLINE void warm_members(ARGUMENT const PoolArgs& args, u32 pool, Place at) {
-    const Trail raw = trail_of(args.raw_pass, at.row);
-    const u32 group = args.pools.group, width = args.raw.width, lines = (width + 63) / 64;
-    const u32 first = (pool - min(pool, args.overlaps)) * group, count = ((pool + 1) * group - first) * lines;
-    for (u32 line = at.thread_id; line < count; line += args.pools.width / 4 * POOL_LANES) {
-        const u32 position = first + line / lines, column = line % lines * 64;
-        warm_line(note_at(args.raw, raw.address(position), column));
-        if (args.biases) warm_line(args.biases + (position % group * width + column) / 2);
-    }
-}
-
-// A block computes one of a row's recent pools, with `POOL_LANES` threads for each quad.
-KERNEL_SHARING(pool_notes, PoolArgs, HEAD_THREADS, HeadWork) {
-    if (at.row >= args.pass->rows) return;
-    const Notes pools = args.pools;
-    const Trail trail = trail_of(args.pass, at.row);
-    const u32 pool = trail.first_recent(pools) + at.part, quads = LANES / POOL_LANES;
-    const u32 quad = at.warp() * quads + at.lane() % quads, column = head_column(at, pools.width);
-    const bool exists = pool < trail.whole_groups(pools);
-    if (exists && at.row == 0) warm_members(args, pool, at);
-    await_inputs();
-    if (!exists) return;
-    const Quad mean = pooled(args, pool, 4 * quad, at);
-    if (at.lane() < quads) shared.pooled[quad] = mean;
-    block_barrier();
-    const Spot start = spot_of(args.pass, trail.row, pool * pools.group);
-    const u32 position = trail.row.position;
-    const RoundedQuad x = rounded(finished(shared.pooled[column / 4], args.finish, start, at, shared));
-    if (4 * at.thread_id >= pools.width) return;
-    *note_at(pools, trail.pool_address(pools, pool), column) = x;
-    if (position == (pool + 1) * pools.group + column / pools.slice) {
-        *note_at(pools, trail.row.address, column % pools.slice) = x;
-    }
+    UNROLL for (u32 i = 0; i < 4; i++) x.v[i] = own.are_keys && !(fabs(x.v[i]) < 3e38f) ? 0.0f : x.v[i];
+    if (4 * at.thread_id < dim) write_columns(own.out, own.to_notes ? row.address : at.row, column, x);
 }

@@ -52,6 +52,8 @@ KERNEL(merge_attention, MergeArgs, MERGE_THREADS) {
     const u32 column = 4 * (at.part * MERGE_THREADS + at.thread_id);
     if (at.row >= args.pass->rows || column >= args.out.width) return;
     const Row row = rows_of(args.pass)[at.row];
+    const Row later_row = rows_of(args.later_pass ? args.later_pass : args.pass)[at.row];
+    const float sink = args.sinks ? args.sinks[column >> args.head_shift] : 0.0f;
     await_inputs();
 
     const Quad gate = read_projection(args.gate, at.row, column);
@@ -62,10 +64,10 @@ KERNEL(merge_attention, MergeArgs, MERGE_THREADS) {
         // Attention may have joined these already, so they are joined among themselves first.
         Softmax later{NO_SCORE, 0.0f};
         Quad later_sum = {};
-        merge_row(later, later_sum, args, args.later_partials, rows_of(args.later_pass)[at.row], column);
+        merge_row(later, later_sum, args, args.later_partials, later_row, column);
         merge(running, sum, later, later_sum);
     }
-    if (args.sinks) merge(running, sum, Softmax{args.sinks[column >> args.head_shift], 1.0f}, Quad{});
+    if (args.sinks) merge(running, sum, Softmax{sink, 1.0f}, Quad{});
     // Adding zero gives a zero sum one sign, however many empty partials it met.
     UNROLL for (u32 i = 0; i < 4; i++) sum.v[i] = sum.v[i] / running.mass + 0.0f;
     sum = restored(sum, column);

@@ -18,9 +18,11 @@ struct Trail {
     Row row;
     u32 index;
 
+    // With one load and no branch, so that several can be in flight.
     METHOD u32 address(u32 position) const {
-        if (position >= row.direct) return tables[row.detour + position - row.direct];
-        return tables[row.pages + position / PAGE_SLOTS] * PAGE_SLOTS + position % PAGE_SLOTS;
+        const bool is_detoured = position >= row.direct;
+        const u32 entry = tables[is_detoured ? row.detour + position - row.direct : row.pages + position / PAGE_SLOTS];
+        return is_detoured ? entry : entry * PAGE_SLOTS + position % PAGE_SLOTS;
     }
 
     METHOD u32 whole_groups(Notes pools) const { return (row.position + 1) / pools.group; }

@@ -3,6 +3,7 @@
 
 #define STREAMS 4u
 #define STREAM_SHARE 0.25f
+#define CELLS (STREAMS * STREAMS)
 #define MIXES_WIDTH 32u
 // For the kernels with one thread for four columns of a stream.
 #define COLUMN_THREADS 128u
@@ -11,10 +12,9 @@ struct StripeSums {
     float of[3][STRIPE_THREADS / LANES];
 };
 
-// Over four lanes that lie so far `apart`.
+// Over four lanes that lie so far `apart`. No shuffle waits for another.
 INLINE float line_sum(float value, u32 apart) {
-    value += shuffle_xor(value, apart);
-    return value + shuffle_xor(value, 2 * apart);
+    return (value + shuffle_xor(value, apart)) + (shuffle_xor(value, 2 * apart) + shuffle_xor(value, 3 * apart));
 }
 
 struct InjectArgs {
@@ -122,20 +122,18 @@ struct CollapseArgs {
     u32 rounds;
 };
 
-// By one warp, each half of which has the whole mix. `factor` is what the streams' norm would multiply by.
-INLINE void store_mix(ARGUMENT const CollapseArgs& args, float factor, Place at) {
-    const u32 cell = at.lane() % (STREAMS * STREAMS), of_share = STREAMS + cell % STREAMS, own = 2 * STREAMS + cell;
-    const float raw[2] = {read_value<FINE_SLICES>(args.raw, at.row, of_share),
-                          read_value<FINE_SLICES>(args.raw, at.row, own)};
-    const float share = raw[0] * factor * args.scales[1] + args.bases[of_share];
-    const float logit = raw[1] * factor * args.scales[2] + args.bases[own];
+// By one warp. A lane has the logit of one cell of the mix, or past those of a share.
+INLINE void store_mix(ARGUMENT const CollapseArgs& args, float logit, Place at) {
     const float larger = max(logit, shuffle_xor(logit, 1));
     const float mass = exact_exp(logit - max(larger, shuffle_xor(larger, 2)));
     float mix = mass / line_sum(mass, 1) + args.floor;
-    ROLLED for (u32 step = 1; step < 2 * args.rounds; step++) mix /= line_sum(mix, step % 2 ? STREAMS : 1) + args.floor;
+    ROLLED for (u32 round = 0; round < args.rounds; round++) {
+        if (round > 0) mix /= line_sum(mix, 1) + args.floor;
+        mix /= line_sum(mix, STREAMS) + args.floor;
+    }
     DEVICE float* out = args.mixes + at.row * MIXES_WIDTH;
-    if (at.lane() < STREAMS) out[cell] = 2.0f * sigmoid(share);
-    if (at.lane() == cell) out[STREAMS + cell] = mix;
+    if (at.lane() < CELLS) out[STREAMS + at.lane()] = mix;
+    else if (at.lane() < CELLS + STREAMS) out[at.lane() - CELLS] = 2.0f * sigmoid(logit);
 }
 
 // One block weighs a row's streams. A second one finds any mix, whose long chain of divisions then holds nothing up.
@@ -143,9 +141,10 @@ KERNEL_SHARING(collapse_streams, CollapseArgs, STRIPE_THREADS, StripeSums) {
     const u32 width = args.out.width;
     if (at.row >= *args.rows) return;
     const Stripe gains = load_stripe(args.gain, width, at);
-    // A lane finds the weight of its own stream, and gets the others' from its neighbours.
-    const u32 own = at.thread_id % STREAMS;
-    const float base = args.bases[own], scale = args.scales[0];
+    // A lane finds one logit: of a stream's weight, of a share, or of the mix. Its neighbours have the others.
+    const u32 kind = at.part == 0 ? 0 : at.lane() < CELLS ? 2 : 1;
+    const u32 own = kind * STREAMS + (kind == 2 ? at.lane() : at.lane() % STREAMS);
+    const float base = args.bases[own], scale = args.scales[kind];
     await_inputs();
     const float raw = read_value<FINE_SLICES>(args.raw, at.row, own);
     Stripe x[STREAMS], sum = {};
@@ -154,11 +153,12 @@ KERNEL_SHARING(collapse_streams, CollapseArgs, STRIPE_THREADS, StripeSums) {
     float squares = 0.0f;
     UNROLL for (u32 s = 0; s < STREAMS; s++) squares = add_stripe_squares(squares, x[s], width, at);
     const float shrink = inverse_rms(stripe_sum(squares, at, shared.of[0]), STREAMS * width, args.epsilon);
+    const float logit = raw * shrink * scale + base;
     if (at.part > 0) {
-        if (at.warp() == 0) store_mix(args, shrink, at);
+        if (at.warp() == 0) store_mix(args, logit, at);
         return;
     }
-    const float weight = sigmoid(raw * shrink * scale + base) + args.floor;
+    const float weight = sigmoid(logit) + args.floor;
     UNROLL for (u32 s = 0; s < STREAMS; s++) add_scaled_stripe(sum, line_sum(own == s ? weight : 0.0f, 1), x[s]);
     const float factor = stripe_factor(sum, width, args.epsilon, at, shared.of[1]);
     UNROLL for (u32 q = 0; q < STRIPE_QUADS; q++) {

@@ -5,7 +5,7 @@ use anyhow::{Context, Result, ensure};
 use super::Backend;
 use super::check::{Braiding, Probe, Trial, chain, check_close, packing_tolerance};
 use crate::checkpoint::{Float, Format, Matrix, Minifloat, RandomWeights, Shape, Trellis, Weights};
-use crate::program::{AttentionSpec, Builder, Capacity, DeltaShape, Experts, KvType, Rope, Runner, reference};
+use crate::program::{AttentionSpec, Builder, Capacity, DeltaShape, Experts, KvType, Notes, Rope, Runner, reference};
 
 pub fn every_kv_type(probe: Probe) -> [Probe; 3] {
     [KvType::Bf16, KvType::Int8, KvType::Int4].map(|stored| Probe { stored, ..probe })
@@ -101,6 +101,11 @@ pub fn every_braiding() -> [Probe; 7] {
         (Braiding::Pooled, 128, Probe { head_dim: 512, ..least }),
     ]
     .map(|(braiding, group, probe)| Probe { braided: Some((braiding, group)), ..probe })
+}
+
+/// A GPU loads its members in two batches.
+pub fn longest_pools() -> Probe {
+    Probe { braided: Some((Braiding::Pooled, Notes::LONGEST_GROUP)), ..Probe::least(Format::Dense(Float::Bf16)) }
 }
 
 /// Beyond [`check_storage`], a text outgrows its windows, its lists outgrow a split, and a chunk outgrows a wave.

@@ -173,7 +173,7 @@ impl DeepSeek {
             );
         let weights = is_indexed.then(|| b.linear(x, &name("indexer.weights_proj"), index_n_heads));
         let (narrow, latents) = (b.norm_of(narrow, &name("q_norm"), epsilon), self.note_latent(b, latent, layer)?);
-        let [pools, keys] = [pools, keys].map(|spec| spec.map(|spec| b.pool(spec)));
+        let [pools, keys] = b.pools([pools, keys]);
 
         let query = b.linear(narrow, &name("wq_b"), heads * head_dim);
         let index = keys.map(|keys| {

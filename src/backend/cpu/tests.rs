@@ -7,7 +7,7 @@ use super::*;
 use crate::backend::cases::{
     check_braiding, check_counts, check_fetched, check_mixture, check_rotated_loans, check_small_steps, check_storage,
     check_window, every_braiding, every_kv_type, every_mamba, every_mixture, every_trellis, every_window,
-    everything_fetched,
+    everything_fetched, longest_pools,
 };
 use crate::backend::check::{Probe, same_bits};
 use crate::backend::containment::check_nan;
@@ -321,7 +321,9 @@ fn every_processor_gives_the_same_bits_in_windows() {
 
 #[test]
 fn streams_and_sparse_attention_are_accurate_and_have_the_same_bits_in_any_company() {
-    on_each(Precision::Full, every_braiding(), |cpu, probe| check_braiding(cpu, probe, 0.02));
+    on_each(Precision::Full, every_braiding().into_iter().chain([longest_pools()]), |cpu, probe| {
+        check_braiding(cpu, probe, 0.02)
+    });
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! The structs that kernels/cuda reads, field for field. Their meanings are given once, beside the kernels.
 
 use crate::backend::gpu::Address;
-use crate::backend::gpu::args::{Activation, Curve, FINE_SLICES, Routing, shared};
+use crate::backend::gpu::args::{Activation, Attend, Curve, FINE_SLICES, Routing, shared};
 
 shared! {
     Matrix {
@@ -17,5 +17,6 @@ shared! {
     }
     Routed { matmul: Matmul, routing: Routing, expert_strips: u32 }
     Narrow { rows: Address, from: Activation, to: Activation, row_scales: Address, scale: f32 }
+    Abreast { sources: [Attend; 2], count: u32 }
     Embed { pass: Address, table: Matrix, stream: Address, width: u32 }
 }

@@ -61,7 +61,8 @@ pub struct Kernels {
     pub portable: PortableKernels<Function>,
     bf16: PagedKernels<Function>,
     packed: OnceLock<PagedKernels<Function>>,
-    braided: OnceLock<BraidedKernels<Function>>,
+    /// With attention abreast, which only Hopper's set has.
+    braided: OnceLock<(BraidedKernels<Function>, Option<Function>)>,
     float16: OnceLock<InputKernels>,
     float8: OnceLock<InputKernels>,
     formats: Vec<OnceLock<FormatKernels>>,
@@ -146,7 +147,8 @@ impl Kernels {
 
     pub fn add_braided(&self, context: &Arc<Context>) -> Result<bool> {
         self.add_module(context, self.set.modules().len() - BRAIDED, &self.braided, |module| {
-            BraidedKernels::find(|name| module.function(name))
+            let abreast = (self.set == KernelSet::Hopper).then(|| module.function("attend_abreast")).transpose()?;
+            Ok((BraidedKernels::find(|name| module.function(name))?, abreast))
         })
     }
 
@@ -171,7 +173,11 @@ impl Kernels {
     }
 
     pub fn braided(&self) -> &BraidedKernels<Function> {
-        self.braided.get().expect("a runner adds them when it loads")
+        &self.braided.get().expect("a runner adds them when it loads").0
+    }
+
+    pub fn abreast(&self) -> Option<&Function> {
+        self.braided.get()?.1.as_ref()
     }
 
     pub fn float16(&self) -> &InputKernels {
@@ -205,7 +211,7 @@ impl Kernels {
 
 #[cfg(test)]
 mod tests {
-    use super::super::args::{Embed, Matmul, Narrow, Routed};
+    use super::super::args::{Abreast, Embed, Matmul, Narrow, Routed};
     use super::*;
     use crate::backend::gpu::args;
 
@@ -239,9 +245,10 @@ mod tests {
             "add_masses" | "score" => size_of::<args::Score>(),
             "read_memory" => size_of::<args::Read>(),
             "attend_" => size_of::<args::Attend>(),
+            "attend_abreast" => size_of::<Abreast>(),
             "scatter_runs" => size_of::<args::Scatter>(),
             "prepare_heads" => size_of::<args::Prepare>(),
-            "pool_notes" => size_of::<args::Pool>(),
+            "weigh_members" | "store_pools" => size_of::<args::Pool>(),
             "score_groups" | "list_keys" => size_of::<args::ListKeys>(),
             "inject_streams" => size_of::<args::Inject>(),
             "squeeze_gates" | "average_streams" => size_of::<args::Average>(),

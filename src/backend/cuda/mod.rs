@@ -2,6 +2,7 @@
 //! and which compiles the PTX in kernels/ptx. docs/cuda.md describes the kernels and their orders of summation.
 
 mod args;
+mod attention;
 mod driver;
 mod kernels;
 mod matmul;
@@ -26,8 +27,8 @@ use super::Backend;
 use super::allowance::{Allowance, shared_gpu_memory};
 use super::gpu::checks::{TOLERANCE, check_experts, check_fetching};
 use super::gpu::{
-    self, Address, BraidedKernels, Breadth, Geometry, Gpu, GpuRunner, Grid, Launcher, Multiplication, OpenError,
-    Packed, PagedKernels, PortableKernels, RoutedMultiplication, Tiling,
+    self, Address, Attention, BraidedKernels, Breadth, Geometry, Gpu, GpuRunner, Grid, Launcher, Multiplication,
+    OpenError, Packed, PagedKernels, PortableKernels, RoutedMultiplication, Tiling,
 };
 use super::ranks::Team;
 use crate::checkpoint::{Float, Format, Weights};
@@ -121,11 +122,6 @@ impl Cuda {
     }
 }
 
-/// As in kernels/cuda/attention_split.cuh.
-fn attention_halves(head_dim: usize) -> usize {
-    head_dim.div_ceil(256)
-}
-
 impl Gpu for Cuda {
     type Kernel = Function;
     type Stream = CudaStream;
@@ -202,19 +198,15 @@ impl Gpu for Cuda {
     }
 
     fn breadth(&self, head_dim: usize) -> Breadth {
-        Breadth { queries: 64, tasks: 2 / attention_halves(head_dim) * self.properties.multiprocessors }
+        attention::breadth(head_dim, self.properties.multiprocessors)
     }
 
-    /// A block has two stages of keys and values, and room for any halves' scores. It takes tasks in turn.
-    fn attention_grid(Geometry { head_dim, breadth, .. }: Geometry, _spans: usize) -> Grid {
-        let (keys, halves) = ((8192 / head_dim).min(64), attention_halves(head_dim));
-        let scores = if halves > 1 { halves * breadth.queries * keys * size_of::<f32>() } else { 0 };
-        Grid {
-            parts: breadth.tasks,
-            rows: 1,
-            threads: 128 * halves,
-            shared_bytes: 2 * 2 * keys * head_dim * 2 + scores,
-        }
+    fn attention_grid(geometry: Geometry, _spans: usize) -> Grid {
+        attention::grid(geometry)
+    }
+
+    fn attend(launcher: &Launcher<Self>, works: &[Attention<Function>]) -> Result<()> {
+        attention::attend(launcher, works)
     }
 
     fn embed(launcher: &Launcher<Self>, table: &Packed<CudaStream>, stream: Address, width: usize) -> Result<()> {

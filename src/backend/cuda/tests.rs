@@ -7,7 +7,7 @@ use super::*;
 use crate::backend::cases::{
     check_braiding, check_counts, check_fetched, check_long_lists, check_mixture, check_rotated_loans,
     check_small_steps, check_storage, check_window, every_braiding, every_kv_type, every_mamba, every_mixture,
-    every_trellis, every_window, everything_fetched,
+    every_trellis, every_window, everything_fetched, longest_pools,
 };
 use crate::backend::check::{Probe, Trial, same_bits};
 use crate::backend::containment::check_nan;
@@ -366,7 +366,9 @@ fn windows_are_accurate_and_have_the_same_bits_in_any_company() {
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn streams_and_sparse_attention_are_accurate_and_have_the_same_bits_in_any_company() {
-    on_both_sets(every_braiding(), |gpu, probe| check_braiding(gpu, probe, tolerance(probe)));
+    on_both_sets(every_braiding().into_iter().chain([longest_pools()]), |gpu, probe| {
+        check_braiding(gpu, probe, tolerance(probe))
+    });
 }
 
 #[test]
@@ -379,6 +381,26 @@ fn weights_on_disk_give_the_bits_of_resident_ones() {
 #[ignore = "needs an NVIDIA GPU"]
 fn pools_are_joined_in_one_order_by_attention_and_by_the_merge() {
     both_sets().iter().for_each(|cuda| check_long_lists(cuda).unwrap());
+}
+
+/// The base set has no kernel abreast. The heads take two spans, the last pools lie in a split of two rounds, and on
+/// the smaller card the kernel joins splits itself.
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn attention_abreast_gives_the_bits_of_the_wide_kernel() {
+    let [own, base] = both_sets();
+    let small = Cuda { properties: Properties { multiprocessors: 7, ..own.properties.clone() }, ..own.clone() };
+    for (probe, len) in [(every_braiding()[4], 300), (every_braiding()[5], 4500)] {
+        let probe = Probe { heads: 70, head_dim: 512, experts: None, ..probe };
+        let wide = probe.load(&base, len, 1).unwrap().serial.concat();
+        for cuda in [&own, &small] {
+            let mut trial = probe.load(cuda, len, 16).unwrap();
+            assert!(same_bits(&trial.serial.concat(), &wide), "{probe:?}");
+            trial.check_chunks(&[16, 3, 7]).unwrap();
+            trial.check_sharing(16).unwrap();
+            [0, 122, 253].into_iter().for_each(|committed| trial.check_tree(committed, 16).unwrap());
+        }
+    }
 }
 
 /// A card as one rank of a team in this process.

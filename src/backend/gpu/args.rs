@@ -10,6 +10,8 @@ pub const STRIP: usize = 32;
 pub const MAX_SLICES: usize = 4;
 pub const FINE_SLICES: usize = 16;
 pub const MAX_MOVES: usize = 32;
+pub const MOST_PREPARATIONS: usize = 6;
+pub const MOST_POOLINGS: usize = 2;
 pub const NO_ROW: u32 = u32::MAX;
 pub const DRAW_THREADS: usize = 1024;
 
@@ -143,8 +145,13 @@ shared! {
 shared! {
     Notes { values: Address, width: u32, slice: u32, group: u32, most_recent: u32, annex: u32 }
     Finish { gain: Address, bias: Address, turns: Turns, epsilon: f32, dim: u32, pairs: u32, reach: u32, pairing: u32 }
-    Prepare { pass: Address, rows: Address, input: Columns, out: Columns, finish: Finish, to_notes: u32, are_keys: u32 }
-    Pool { raw_pass: Address, pass: Address, raw: Notes, pools: Notes, biases: Address, finish: Finish, overlaps: u32 }
+    Preparation { pass: Address, input: Columns, out: Columns, finish: Finish, heads: u32, to_notes: u32, are_keys: u32 }
+    Prepare { rows: Address, each: [Preparation; MOST_PREPARATIONS] }
+    Pooling {
+        raw_pass: Address, pass: Address, raw: Notes, pools: Notes, biases: Address, means: Address, finish: Finish,
+        overlaps: u32,
+    }
+    Pool { each: [Pooling; MOST_POOLINGS], first_parts: u32 }
     ListKeys {
         pass: Address, listed: Address, keys: Notes, pools: Notes, queries: Address, weights: Projection,
         scores: Address, first_row: u32, most_groups: u32, heads: u32, most: u32, parts: u32,

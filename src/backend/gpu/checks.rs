@@ -34,7 +34,7 @@ pub fn check_rotations(gpu: &dyn Backend) -> Result<()> {
     })
 }
 
-/// Each family's streams, with every width of a latent and every size of Kimi's heads.
+/// Each family's streams, with every width of a latent, every size of Kimi's heads, and short and long pools.
 pub fn braided_probes() -> Vec<Probe> {
     let least = Probe { inner: 32, ..Probe::least(Format::Dense(Float::Bf16)) };
     let latent = HEAD_DIMS.into_iter().enumerate().map(|(at, head_dim)| {
@@ -43,15 +43,17 @@ pub fn braided_probes() -> Vec<Probe> {
         Probe { head_dim, hybrid, braided: Some((Braiding::Latent, 2)), ..least }
     });
     let pooled = Probe { experts: Some([3, 2]), braided: Some((Braiding::Pooled, 8)), ..least };
-    latent.chain([pooled, Probe { braided: Some((Braiding::Gated, 4)), ..least }]).collect()
+    let long_pools = Probe { braided: Some((Braiding::Pooled, 128)), ..least };
+    latent.chain([pooled, long_pools, Probe { braided: Some((Braiding::Gated, 4)), ..least }]).collect()
 }
 
-/// The text is long enough for its last rows to choose their keys.
+/// The text is long enough for its last rows to choose their keys, and to have pools.
 pub fn check_braided(gpu: &dyn Backend, probe: Probe) -> Result<()> {
-    let mut trial = probe.load(gpu, 40, 36)?;
-    trial.check_accuracy(40, tolerance(probe))?;
+    let len = probe.braided.map_or(0, |(_, group)| 3 * group / 2).max(40);
+    let mut trial = probe.load(gpu, len, 36)?;
+    trial.check_accuracy(len, tolerance(probe))?;
     trial.check_chunks(&[36])?;
-    trial.check_tree(29, 10)
+    trial.check_tree(len - 11, 10)
 }
 
 /// Experts that come through one slot give the bits of resident ones.

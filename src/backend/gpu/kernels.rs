@@ -126,7 +126,8 @@ impl<Kernel> PagedKernels<Kernel> {
 pub struct BraidedKernels<Kernel> {
     pub relocate_notes: Kernel,
     pub prepare_heads: Kernel,
-    pub pool_notes: Kernel,
+    pub weigh_members: Kernel,
+    pub store_pools: Kernel,
     pub score_groups: Kernel,
     pub list_keys: Kernel,
     pub inject_streams: Kernel,
@@ -146,7 +147,8 @@ impl<Kernel> BraidedKernels<Kernel> {
         Ok(Self {
             relocate_notes: named("relocate_notes")?,
             prepare_heads: named("prepare_heads")?,
-            pool_notes: named("pool_notes")?,
+            weigh_members: named("weigh_members")?,
+            store_pools: named("store_pools")?,
             score_groups: named("score_groups")?,
             list_keys: named("list_keys")?,
             inject_streams: named("inject_streams")?,

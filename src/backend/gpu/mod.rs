@@ -28,7 +28,7 @@ mod upload;
 use anyhow::Result;
 
 pub use self::kernels::{BraidedKernels, HEAD_DIMS, KEY_DIMS, PagedKernels, PortableKernels, sizes};
-pub use self::launch::{Launcher, Multiplication, RoutedMultiplication};
+pub use self::launch::{Attention, Launcher, Multiplication, RoutedMultiplication};
 pub use self::layout::{Layout, Product, RUN_INPUTS, padded_rows};
 pub use self::products::summations;
 pub use self::resident::{Packed, scratch_bytes};
@@ -96,6 +96,11 @@ pub trait Gpu: Backend + Clone + 'static {
     fn breadth(&self, head_dim: usize) -> Breadth;
 
     fn attention_grid(geometry: Geometry, spans: usize) -> Grid;
+
+    /// Over some keys, and then over any pools. Neither waits for the other.
+    fn attend(launcher: &Launcher<Self>, works: &[Attention<Self::Kernel>]) -> Result<()> {
+        works.iter().try_for_each(|work| work.launch(launcher.stream))
+    }
 
     /// Starts each row of a stream, which is `width` wide, as its token's row of `table`.
     fn embed(launcher: &Launcher<Self>, table: &Packed<Self::Stream>, stream: Address, width: usize) -> Result<()>;

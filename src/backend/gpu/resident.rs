@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 
-use super::args::{self, CHUNK, DRAW_THREADS, FINE_SLICES, MAX_SLICES, STRIP};
+use super::args::{self, CHUNK, DRAW_THREADS, FINE_SLICES, MAX_SLICES, MOST_POOLINGS, STRIP};
 use super::experts::{Mixture, Seats};
 use super::groups::{self, Groups};
 use super::kinds::{Kind, partial_bytes, score_bytes};
@@ -79,6 +79,8 @@ pub struct Resident<S: Stream> {
     pub later_partials: usize,
     /// Of an index.
     pub scores: S::Memory,
+    /// Of the channels of each row's recent pools, in f32, for each pooling of a launch.
+    pub means: S::Memory,
     /// Each row's embeddings, in f32.
     pub ngrams: S::Memory,
     /// The values of the rows of images.
@@ -136,7 +138,7 @@ impl<S: Stream> Resident<S> {
             (0..program.buffers.len()).map(|id| stream.filled(buffer_bytes(program, BufferId(id), capacity), 0));
 
         let recurrents = program.recurrents.iter().map(|&kind| Layer::new(stream, kind, capacity));
-        let [plan, rates, maxima, scores, ngrams, given] =
+        let [plan, rates, maxima, scores, means, ngrams, given] =
             work_bytes(program, capacity).map(|bytes| stream.filled(bytes, 0));
         let [over_keys, over_pools] = partial_bytes(&kinds, capacity);
         let partials = stream.scratch(over_keys + over_pools, target.map(|target| &target.partials))?;
@@ -166,6 +168,7 @@ impl<S: Stream> Resident<S> {
             partials,
             later_partials: over_keys,
             scores: scores?,
+            means: means?,
             ngrams: ngrams?,
             given: given?,
             maxima: maxima?,
@@ -248,12 +251,14 @@ pub fn validate(program: &Program, capacity: Capacity) -> Result<()> {
     program.recurrents.iter().try_for_each(|&kind| recurrent::validate(kind))
 }
 
-/// The recurrent layers' upload and rates, the sampler's maxima, an index's scores, and n-grams and images.
-fn work_bytes(program: &Program, capacity: Capacity) -> [usize; 6] {
+/// The recurrent layers' upload and rates, the sampler's maxima, an index's scores, pools' means, and n-grams and images.
+fn work_bytes(program: &Program, capacity: Capacity) -> [usize; 7] {
     let ngrams = program.table.as_ref().map_or(0, |table| 4 * capacity.rows * table.width());
     let (maxima, given) = (4 * capacity.outputs * DRAW_THREADS, 4 * capacity.rows * program.given_width());
     let rates = program.recurrents.iter().map(|&kind| recurrent::rates_width(kind)).max().unwrap_or(0);
-    [4 * Planner::max_words(capacity), 4 * capacity.rows * rates, maxima, score_bytes(program, capacity), ngrams, given]
+    let recent = program.notes.iter().map(|notes| notes.most_recent() * notes.width).max().unwrap_or(0);
+    let (scores, means) = (score_bytes(program, capacity), 4 * MOST_POOLINGS * capacity.rows * recent);
+    [4 * Planner::max_words(capacity), 4 * capacity.rows * rates, maxima, scores, means, ngrams, given]
 }
 
 fn buffer_bytes(program: &Program, id: BufferId, capacity: Capacity) -> usize {

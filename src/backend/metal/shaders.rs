@@ -62,6 +62,7 @@ const BRAIDED: &str = joined!(
     "portable/lists.h",
     "portable/streams.h",
     "portable/ngrams.h",
+    "portable/pools.h",
     "metal/bf16.metal",
     "metal/attention.metal"
 );

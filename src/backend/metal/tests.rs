@@ -11,7 +11,7 @@ use crate::backend::Precision;
 use crate::backend::cases::{
     check_braiding, check_counts, check_fetched, check_long_lists, check_mixture, check_rotated_loans,
     check_small_steps, check_storage, check_window, every_braiding, every_kv_type, every_mamba, every_mixture,
-    every_trellis, every_window, everything_fetched,
+    every_trellis, every_window, everything_fetched, longest_pools,
 };
 use crate::backend::check::{Probe, same_bits};
 use crate::backend::containment::check_nan;
@@ -285,7 +285,9 @@ fn windows_are_accurate_and_have_the_same_bits_in_any_company() {
 #[test]
 #[ignore = "needs a Mac, or clang for the stand-in"]
 fn streams_and_sparse_attention_are_accurate_and_have_the_same_bits_in_any_company() {
-    on_each(every_braiding(), |gpu, probe| check_braiding(gpu, probe, tolerance(probe)));
+    on_each(every_braiding().into_iter().chain([longest_pools()]), |gpu, probe| {
+        check_braiding(gpu, probe, tolerance(probe))
+    });
 }
 
 #[test]

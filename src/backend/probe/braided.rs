@@ -106,12 +106,12 @@ impl Probe {
         for (layer, group) in [4, group].into_iter().enumerate() {
             let (name, is_indexed) = (|part: &str| format!("{layer}.{part}"), layer == 0);
             let x = self.weigh(b, braid, &name("first"), 20);
-            let pool = |b: &mut Builder, module: &str, width| {
+            let spec = |b: &mut Builder, module: &str, width| {
                 let norm = Some(b.gain(&name(module), width, EPSILON));
-                let spec = PoolSpec { norm, turn: Some(turn), ..scored(b, x, &name(module), width, group, is_indexed) };
-                b.pool(spec)
+                PoolSpec { norm, turn: Some(turn), ..scored(b, x, &name(module), width, group, is_indexed) }
             };
-            let (pools, keys) = (Some(pool(b, "pools", dim)), is_indexed.then(|| pool(b, "keys", self.index_dim())));
+            let specs = [Some(spec(b, "pools", dim)), is_indexed.then(|| spec(b, "keys", self.index_dim()))];
+            let [pools, keys] = b.pools(specs);
             let index = keys.map(|keys| self.index(b, x, keys, Some(turn)));
             let (latent, norm) = (b.linear(x, &name("latent"), dim), b.gain(&name("latent.norm"), dim, EPSILON));
             let sight = Sight { window: Some(20), ahead: false };

@@ -56,6 +56,17 @@ impl Builder {
     }
 
     pub fn pool(&mut self, spec: PoolSpec) -> NotesId {
+        let pooling = self.note_members(spec);
+        self.add_pooling(pooling)
+    }
+
+    /// Any of several. All their members are noted first, so that a GPU can take ops of a kind together.
+    pub fn pools<const N: usize>(&mut self, specs: [Option<PoolSpec>; N]) -> [Option<NotesId>; N] {
+        let poolings = specs.map(|spec| spec.map(|spec| self.note_members(spec)));
+        poolings.map(|pooling| pooling.map(|pooling| self.add_pooling(pooling)))
+    }
+
+    fn note_members(&mut self, spec: PoolSpec) -> Pooling {
         let PoolSpec { values, value_norm, scores, group, overlaps, norm, turn } = spec;
         let (width, window) = (values.width << usize::from(scores.is_some()), Some(Pooling::reach(group, overlaps)));
         let raw = self.notes(Notes { width, group: 1, window });
@@ -63,8 +74,12 @@ impl Builder {
         scores.inspect(|&(scores, _)| self.add_note(scores, None, None, Place::Notes(raw, values.width)));
         let pooled = self.notes(Notes { width: values.width >> usize::from(overlaps), group, window: None });
         let biases = scores.map(|(_, biases)| biases);
-        self.program.body.push(Op::Pool(Pooling { raw, pooled, biases, overlaps, norm, turn }));
-        pooled
+        Pooling { raw, pooled, biases, overlaps, norm, turn }
+    }
+
+    fn add_pooling(&mut self, pooling: Pooling) -> NotesId {
+        self.program.body.push(Op::Pool(pooling));
+        pooling.pooled
     }
 
     /// Attention in which a note is every head's key and value.

@@ -16,6 +16,7 @@ use std::mem::offset_of;
 use anyhow::Result;
 
 pub use self::experts::RoutedMultiplication;
+pub use self::paged::Attention;
 use super::args::{self, MAX_SLICES, Pass, STRIP};
 use super::resident::Resident;
 use super::steering::Steerer;
@@ -79,8 +80,12 @@ impl<'a, G: Gpu> Launcher<'a, G> {
 
     fn ops(&mut self, mut ops: &[Op]) -> Result<()> {
         while let [op, later @ ..] = ops {
-            self.op(op, later)?;
-            ops = &later[usize::from(self.fused_output(op, later).is_some())..];
+            let taken = match op {
+                Op::Prepare(_) => self.prepare(ops),
+                Op::Pool(_) => self.pool(ops),
+                _ => self.op(op, later).map(|()| 1 + usize::from(self.fused_output(op, later).is_some())),
+            };
+            ops = &ops[taken?..];
         }
         Ok(())
     }
@@ -126,8 +131,7 @@ impl<'a, G: Gpu> Launcher<'a, G> {
             }
             Op::Grouped { input, matrix, groups, out } => self.grouped(input, matrix, groups, out),
             Op::RopeStore { .. } | Op::Attend { .. } | Op::Sparse(_) => self.paged(op),
-            Op::Prepare(op) => self.prepare(&op),
-            Op::Pool(op) => self.pool(&op),
+            Op::Prepare(_) | Op::Pool(_) => unreachable!("these are launched several at a time"),
             Op::Streams(op) => self.streams(op),
             Op::NGram(op) => self.ngram(op),
             Op::SquaredRelu { input, out } => {

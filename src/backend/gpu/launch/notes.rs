@@ -3,23 +3,52 @@
 use anyhow::Result;
 
 use super::Launcher;
-use crate::backend::gpu::args::{self, Columns, DRAW_THREADS, LANES};
+use crate::backend::gpu::args::{self, Columns, DRAW_THREADS, LANES, MOST_POOLINGS, MOST_PREPARATIONS};
 use crate::backend::gpu::kinds::WAVE_ROWS;
 use crate::backend::gpu::{Address, Gpu, Grid, HEAD_DIMS, Memory, Stream};
 use crate::program::{HeadNorm, Keys, Listing, NotesId, Op, Place, Pooling, Prepare, Sparse, Turn};
 
-/// As in kernels/portable/heads.h and lists.h.
+/// As in kernels/portable/pools.h and lists.h.
+const MEAN_THREADS: usize = 128;
 const POOL_LANES: usize = 8;
 const INDEX_THREADS: usize = 256;
 const GROUPS_AT_ONCE: usize = 128;
 
+/// The preparations that open `ops`, as far as they can share a launch. A buffer is used again once its value is dead,
+/// so one may write where an earlier one reads.
+fn side_by_side(ops: &[Op]) -> Vec<Prepare> {
+    let mut together: Vec<Prepare> = Vec::new();
+    for op in ops.iter().take(MOST_PREPARATIONS) {
+        let disturbs = |a: &Prepare, b: &Prepare| a.out == b.out || a.out == Place::Buffer(b.input.buffer);
+        match op {
+            Op::Prepare(op) if !together.iter().any(|it| disturbs(it, op) || disturbs(op, it)) => together.push(*op),
+            _ => break,
+        }
+    }
+    together
+}
+
+fn head_threads(head_dim: usize) -> usize {
+    (head_dim / 4).next_multiple_of(LANES)
+}
+
 impl<G: Gpu> Launcher<'_, G> {
-    pub(super) fn prepare(&self, op: &Prepare) -> Result<()> {
-        let (rows, input, finish) =
-            (self.row_count(), self.columns(op.input), self.finish(op.head_dim, op.norm, op.turn));
-        let args = args::Prepare { rows, input, finish, ..Default::default() };
-        let args = match op.out {
-            Place::Buffer(out) => args::Prepare { pass: self.pass(), out: self.whole(out), ..args },
+    /// Launches the preparations that open `ops` together, as far as they can be. Returns how many it took.
+    pub(super) fn prepare(&self, ops: &[Op]) -> Result<usize> {
+        let ops = side_by_side(ops);
+        let each = std::array::from_fn(|at| ops.get(at).map(|op| self.preparation(op)).unwrap_or_default());
+        let heads = each.iter().map(|it| it.heads as usize).sum();
+        let grid = self.blocks(heads, ops.iter().map(|op| head_threads(op.head_dim)).fold(0, usize::max));
+        self.stream.launch(&self.gpu.braided().prepare_heads, grid, args::Prepare { rows: self.row_count(), each })?;
+        Ok(ops.len())
+    }
+
+    fn preparation(&self, op: &Prepare) -> args::Preparation {
+        let (input, finish) = (self.columns(op.input), self.finish(op.head_dim, op.norm, op.turn));
+        let args =
+            args::Preparation { input, finish, heads: (op.input.width / op.head_dim) as u32, ..Default::default() };
+        match op.out {
+            Place::Buffer(out) => args::Preparation { pass: self.pass(), out: self.whole(out), ..args },
             Place::Notes(id, offset) => {
                 let (pass, notes) = self.notes(id);
                 let attends = |op: &Op| matches!(op, Op::Sparse(op) if op.keys == Keys::Latent(id));
@@ -27,23 +56,36 @@ impl<G: Gpu> Launcher<'_, G> {
                     Columns::plain(notes.values, notes.slice as usize, offset),
                     self.resident.program.ops().any(attends),
                 );
-                args::Prepare { pass, out, to_notes: 1, are_keys: are_keys.into(), ..args }
+                args::Preparation { pass, out, to_notes: 1, are_keys: are_keys.into(), ..args }
             }
-        };
-        let grid = self.blocks(op.input.width / op.head_dim, (op.head_dim / 4).next_multiple_of(LANES));
-        self.stream.launch(&self.gpu.braided().prepare_heads, grid, args)
+        }
     }
 
-    pub(super) fn pool(&self, op: &Pooling) -> Result<()> {
+    /// Launches the poolings that open `ops` together, as far as they fit. Returns how many it took.
+    pub(super) fn pool(&self, ops: &[Op]) -> Result<usize> {
+        let ops = ops.iter().map_while(|op| if let Op::Pool(op) = op { Some(op) } else { None });
+        let poolings = Vec::from_iter(ops.zip(0..MOST_POOLINGS).map(|(op, at)| self.pooling(op, at)));
+        let each = std::array::from_fn(|at| poolings.get(at).copied().unwrap_or_default());
+        let launch = |kernel, parts: [usize; MOST_POOLINGS], threads| {
+            let args = args::Pool { each, first_parts: parts[0] as u32 };
+            self.stream.launch(kernel, self.blocks(parts.iter().sum(), threads), args)
+        };
+        let (kernels, shapes) =
+            (self.gpu.braided(), each.map(|it| (it.pools.most_recent as usize, it.pools.width as usize)));
+        let parts = shapes.map(|(recent, width)| (recent * POOL_LANES * width / 4).div_ceil(MEAN_THREADS));
+        launch(&kernels.weigh_members, parts, MEAN_THREADS)?;
+        let threads = shapes.iter().map(|&(_, width)| head_threads(width)).fold(0, usize::max);
+        launch(&kernels.store_pools, shapes.map(|(recent, _)| recent), threads)?;
+        Ok(poolings.len())
+    }
+
+    /// As the one at this `place` in its launch.
+    fn pooling(&self, op: &Pooling, place: usize) -> args::Pooling {
         let [(raw_pass, raw), (pass, pools)] = [op.raw, op.pooled].map(|id| self.notes(id));
-        let (width, biases) = (pools.width as usize, self.any_vector(op.biases));
-        let finish = self.finish(width, op.norm.map(HeadNorm::from), op.turn);
-        let args = args::Pool { raw_pass, pass, raw, pools, biases, finish, overlaps: op.overlaps.into() };
-        self.stream.launch(
-            &self.gpu.braided().pool_notes,
-            self.blocks(pools.most_recent as usize, POOL_LANES * width / 4),
-            args,
-        )
+        let (room, biases) = (&self.resident.means, self.any_vector(op.biases));
+        let means = room.address() + (place * room.bytes() / MOST_POOLINGS) as u64;
+        let finish = self.finish(pools.width as usize, op.norm.map(HeadNorm::from), op.turn);
+        args::Pooling { raw_pass, pass, raw, pools, biases, means, finish, overlaps: op.overlaps.into() }
     }
 
     /// Writes the lists that the upload at `listed` has room for.
@@ -95,5 +137,28 @@ impl<G: Gpu> Launcher<'_, G> {
             (finish.pairs, finish.reach) = (rope.frequencies.len() as u32, rope.reach as u32);
         }
         finish
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::program::{BufferId, View};
+
+    #[test]
+    fn preparations_share_a_launch_until_one_could_disturb_another() {
+        let count = |ops: &[(usize, Place)]| {
+            let ops = ops.iter().map(|&(from, out)| {
+                let input = View { buffer: BufferId(from), offset: 0, width: 32 };
+                Op::Prepare(Prepare { input, head_dim: 32, norm: None, turn: None, out })
+            });
+            side_by_side(&Vec::from_iter(ops)).len()
+        };
+        let (buffer, note) = (|id| Place::Buffer(BufferId(id)), |offset| Place::Notes(NotesId(0), offset));
+        assert_eq!(count(&[(0, buffer(1)), (0, note(0)), (0, note(32)), (2, buffer(3))]), 4);
+        assert_eq!(count(&Vec::from_iter((1..10).map(|id| (0, buffer(id))))), MOST_PREPARATIONS);
+        assert_eq!(count(&[(0, buffer(1)), (1, buffer(2)), (0, buffer(3))]), 1);
+        assert_eq!(count(&[(0, buffer(1)), (2, note(0)), (3, buffer(0))]), 2);
+        assert_eq!(count(&[(0, buffer(1)), (2, buffer(1))]), 1);
     }
 }

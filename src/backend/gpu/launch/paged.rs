@@ -5,8 +5,24 @@ use anyhow::Result;
 use super::Launcher;
 use crate::backend::gpu::args::{self, LANES};
 use crate::backend::gpu::kinds::{Keying, Kind};
-use crate::backend::gpu::{Address, Gpu, Memory, Stream};
+use crate::backend::gpu::{Address, Gpu, Grid, Memory, Stream};
 use crate::program::{BufferId, Keys, KvType, Op, Sight, Sparse};
+
+/// The partials over one source of keys, for a GPU to launch.
+pub struct Attention<'a, Kernel> {
+    pub kernel: &'a Kernel,
+    pub grid: Grid,
+    /// Whether its keys are notes or pools.
+    #[cfg_attr(target_os = "macos", expect(dead_code, reason = "only CUDA has another kernel for them"))]
+    pub is_latent: bool,
+    pub args: args::Attend,
+}
+
+impl<Kernel> Attention<'_, Kernel> {
+    pub fn launch(&self, stream: &impl Stream<Kernel = Kernel>) -> Result<()> {
+        stream.launch(self.kernel, self.grid, self.args)
+    }
+}
 
 impl<G: Gpu> Launcher<'_, G> {
     pub(super) fn paged(&self, op: &Op) -> Result<()> {
@@ -51,7 +67,7 @@ impl<G: Gpu> Launcher<'_, G> {
         let kinds = Kind::of(op, &resident.program, |head_dim| self.gpu.breadth(head_dim));
         let sources = [keys].into_iter().chain(pools.map(Keys::Latent));
         let regions = [0, resident.later_partials as u64].map(|offset| resident.partials.address() + offset);
-        let mut passes = [0; 2];
+        let (mut passes, mut works) = ([0; 2], Vec::new());
         for (at, (&kind, keys)) in kinds.iter().zip(sources).enumerate() {
             passes[at] =
                 resident.passes.iter().find(|(it, _)| it.kind == kind).expect("each kind has an upload").1.address();
@@ -61,8 +77,9 @@ impl<G: Gpu> Launcher<'_, G> {
                 Keying::Block => Sight { ahead: false, ..sight },
                 _ => sight,
             };
-            self.find_partials((passes[at], kind), (query, scale), (keys, sight), regions[at])?;
+            works.push(self.attention((passes[at], kind), (query, scale), (keys, sight), regions[at]));
         }
+        G::attend(self, &works)?;
 
         let geometry = kinds[0].geometry;
         let args = args::Merge {
@@ -80,13 +97,13 @@ impl<G: Gpu> Launcher<'_, G> {
         self.stream.launch(&self.gpu.paged(stored).merge_attention, self.each_row(self.width(out) / 4, 128), args)
     }
 
-    fn find_partials(
+    fn attention(
         &self,
         (pass, Kind { geometry, .. }): (Address, Kind),
         (query, scale): (BufferId, f32),
         (keys, sight): (Keys, Sight),
         partials: Address,
-    ) -> Result<()> {
+    ) -> Attention<'_, G::Kernel> {
         let (paged, stored) = (&self.resident.paged, self.resident.program.kv_type());
         let (kernel, state) = match keys {
             Keys::Paged(id) => (self.gpu.paged(stored).attend(geometry.head_dim), paged.states[id.0]),
@@ -103,6 +120,11 @@ impl<G: Gpu> Launcher<'_, G> {
             ahead: sight.ahead.into(),
             longest_split: geometry.longest_split() as u32,
         };
-        self.stream.launch(kernel, G::attention_grid(geometry, self.spans), args)
+        Attention {
+            kernel,
+            grid: G::attention_grid(geometry, self.spans),
+            is_latent: matches!(keys, Keys::Latent(_)),
+            args,
+        }
     }
 }
